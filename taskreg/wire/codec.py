@@ -2,7 +2,7 @@
 """A message's fields to and from FlatBuffers bytes, for the one table in `protocol/schema.fbs`.
 
 Google's Python runtime has no verifier, so `read_fields` makes the C++ verifier's checks itself. librt's
-`read_*` functions raise IndexError outside the buffer, or before it: they are the bounds checks.
+`read_*` functions raise IndexError past the end of the buffer, and serve as its bounds checks.
 """
 
 import math
@@ -161,6 +161,8 @@ def read_fields(data: bytes) -> tuple[bytes, int, int, str, str, bytes, int, str
         table: int = read_u32_le(data, 0)
         link: int = read_i32_le(data, table)
         vtable = table - link
+        if vtable < 0:
+            raise IndexError
         vtable_size: int = read_u16_le(data, vtable)
         if not table or table & 3 or (vtable | vtable_size) & 1:
             raise ProtocolError("malformed message: its table or vtable is misplaced")

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 from setuptools import setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, PlatformError
 
 MARK = "# Compiled by mypyc."
 
@@ -18,10 +20,20 @@ def extensions():
     hot = [str(path) for path in sorted(Path("taskreg").rglob("*.py")) if path.read_text("utf-8").startswith(MARK)]
     # The build environment has no runtime dependencies, so only the hot modules are checked here.
     flags = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
-    modules = mypycify(flags + hot, group_name="taskreg.native", opt_level="2", debug_level="0")
-    for module in modules:
-        module.optional = True
-    return modules
+    return mypycify(flags + hot, group_name="taskreg.native", opt_level="2", debug_level="0")
 
 
-setup(ext_modules=extensions())
+class AllOrNothing(build_ext):
+    """The extensions are stubs that load one shared library, so a part of them would not import."""
+
+    def run(self):
+        try:
+            super().run()
+        except (CCompilerError, PlatformError) as error:
+            self.warn(f"installing uncompiled: {error}")
+            for output in self.get_outputs():
+                Path(output).unlink(missing_ok=True)
+            self.extensions = []
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": AllOrNothing})

@@ -1,0 +1,114 @@
+"""Runs what callbacks return: each awaitable on the loop of its scheduling call, kept alive to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any
+
+Ending = Callable[[object, BaseException | None], None]
+
+
+def refusal(awaitable: object, reason: str) -> TypeError:
+    """The error for an awaitable that cannot be run."""
+    if hasattr(awaitable, "cr_frame"):
+        # The error replaces the "never awaited" warning.
+        awaitable.close()  # type: ignore[attr-defined]
+    return TypeError(f"a callback returned an awaitable ({type(awaitable).__name__}), but {reason}")
+
+
+class Background:
+    """The awaitables of one registry, by loop."""
+
+    def __init__(self) -> None:
+        self._running: dict[Any, set[Any]] = {}
+
+    def on(self, loop: Any) -> set[Any]:
+        """The asyncio tasks under way on `loop`, for use on that loop's thread."""
+        if loop not in self._running:
+            for other in list(self._running):
+                if other.is_closed():
+                    self._running.pop(other, None)
+            self._running[loop] = set()
+        return self._running[loop]
+
+    def start(self, awaitable: Awaitable[object], loop: Any, here: bool, context: Context, ending: Ending) -> Run:
+        """Run `awaitable` on `loop`, which `here` says is this thread's, then call `ending(value, error)`."""
+        if loop is None:
+            raise refusal(awaitable, "no event loop was running when it was scheduled")
+        if loop.is_closed():
+            raise refusal(awaitable, _LOOP_CLOSED)
+        run = Run(awaitable, loop, ending)
+        handover = _Handover(self, run, context.copy())
+        if here:
+            handover.arrive()
+        else:
+            # If the loop closes first, the handover says so as it is dropped.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(handover.arrive)
+        return run
+
+
+_LOOP_CLOSED = "the event loop that it was scheduled from has closed"
+
+
+class Run:
+    """One awaitable under way."""
+
+    def __init__(self, awaitable: Awaitable[object], loop: Any, ending: Ending) -> None:
+        self.awaitable = awaitable
+        self.loop = loop
+        self.ending = ending
+        self.task: Any = None
+        self.done = False
+
+    def cancel(self) -> None:
+        """Safe from any thread: the loop sees the start before it sees this."""
+        with suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(self._cancel_task)
+
+    def _cancel_task(self) -> None:
+        if self.task is not None:
+            self.task.cancel()
+
+    def begin(self, running: set[Any], context: Context) -> None:
+        awaitable = self.awaitable
+        coroutine = awaitable if hasattr(awaitable, "cr_frame") else _wait_for(awaitable)
+        self.task = self.loop.create_task(coroutine, context=context)
+        running.add(self.task)
+        self.task.add_done_callback(running.discard)
+        self.task.add_done_callback(self._finished)
+
+    def _finished(self, task: Any) -> None:
+        self.done = True
+        self.task = None
+        try:
+            value = task.result()
+        except BaseException as error:
+            self.ending(None, error)
+        else:
+            self.ending(value, None)
+
+
+class _Handover:
+    """Held only by the loop's queue, so that a loop which closes without running it is noticed."""
+
+    def __init__(self, background: Background, run: Run, context: Context) -> None:
+        self._background = background
+        self._run: Run | None = run
+        self._context = context
+
+    def arrive(self) -> None:
+        run, self._run = self._run, None
+        assert run is not None
+        run.begin(self._background.on(run.loop), self._context)
+
+    def __del__(self) -> None:
+        if self._run is not None:
+            self._run.done = True
+            self._run.ending(None, refusal(self._run.awaitable, _LOOP_CLOSED))
+
+
+async def _wait_for(awaitable: Awaitable[object]) -> object:
+    return await awaitable

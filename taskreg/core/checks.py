@@ -1,0 +1,22 @@
+# Compiled by mypyc.
+"""Argument checks that give the same error in the compiled and the pure build."""
+
+from operator import index
+from typing import Any
+
+
+def require_callable(value: object, name: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+
+
+def whole_number(value: Any, name: str, least: int = 0) -> int:
+    if type(value) is int:
+        number = value
+    elif hasattr(value, "__index__") and not isinstance(value, bool):
+        number = index(value)
+    else:
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number

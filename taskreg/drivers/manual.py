@@ -1,0 +1,90 @@
+"""Timers that fire only when the program says so."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from taskreg.core.hub import Hub
+from taskreg.drivers.base import BATCH_NS, BaseDriver
+
+
+class ManualDriver(BaseDriver):
+    """Fires nothing until `run()` or `poll()`. Any number of registries may share one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._hubs: list[Hub] = []
+        self.forked()
+
+    def run(self) -> None:
+        """Fire timers as they come due, until nothing is pending."""
+        with self._driving():
+            while True:
+                self._changed.clear()
+                deadline = self._fire_until(self.now_ns())
+                busy = [hub for hub in self._hubs if hub.when_idle(self.wake)]
+                if not busy:
+                    return
+                try:
+                    self._sleep_until(deadline)
+                finally:
+                    for hub in busy:
+                        hub.stop_waiting(self.wake)
+
+    def poll(self) -> float | None:
+        """Fire what is due. Returns the seconds to the next deadline, or None: the timeout for your `select`."""
+        with self._driving():
+            deadline = self._fire_until(self.now_ns())
+        return None if deadline is None else self.seconds_until(deadline)
+
+    def attach(self, hub: Hub) -> None:
+        self._hubs.append(hub)
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def is_driving(self) -> bool:
+        return self._driver_thread == threading.get_ident()
+
+    def closed(self) -> None:
+        self.wake()
+
+    def orphaned(self) -> None:
+        """Nothing runs between calls, so there is nothing to stop."""
+
+    def forked(self) -> None:
+        self._changed = threading.Event()
+        self._turn = threading.Lock()
+        self._driver_thread: int | None = None
+
+    @contextmanager
+    def _driving(self) -> Iterator[None]:
+        turn = self._turn
+        if not turn.acquire(blocking=False):
+            raise RuntimeError("this driver is already firing timers, in this callback's caller or another thread")
+        self._driver_thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._driver_thread = None
+            turn.release()
+
+    def _sleep_until(self, deadline: int | None) -> None:
+        self._changed.wait(None if deadline is None else self.seconds_until(deadline))
+
+    def _reach(self, deadline: int) -> None:
+        """Called before the timers of `deadline` fire."""
+
+    def _fire_until(self, limit: int) -> int | None:
+        """Fire, in order, all that is due by `limit`. Returns the next deadline after that."""
+        while True:
+            deadlines = [(due, hub) for hub in self._hubs if (due := hub.next_deadline()) is not None]
+            if not deadlines:
+                return None
+            deadline, hub = min(deadlines, key=lambda pair: pair[0])
+            if deadline > limit:
+                return deadline
+            self._reach(deadline)
+            hub.fire_due(deadline, BATCH_NS)

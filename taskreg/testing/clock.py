@@ -1,0 +1,41 @@
+"""A clock for tests that moves only when told to."""
+
+from __future__ import annotations
+
+from random import Random
+
+from taskreg.core.durations import NS_PER_SECOND, Duration, nanoseconds
+from taskreg.drivers.manual import ManualDriver
+
+
+class VirtualClock(ManualDriver):
+    """A manual driver whose time starts at zero. `seed` fixes the jitter of retries and resends."""
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__()
+        self._now = 0
+        self.now_ns = lambda: self._now
+        self.chance = Random(seed)
+
+    def time(self) -> float:
+        """Seconds since the clock was made."""
+        return self._now / NS_PER_SECOND
+
+    def advance(self, seconds: Duration) -> None:
+        """Move time on, firing each timer at its own instant."""
+        end = self._now + nanoseconds(seconds, "seconds")
+        if nanoseconds(-seconds, "seconds"):
+            raise ValueError(f"time cannot go back: advance({seconds!r})")
+        with self._driving():
+            self._fire_until(end)
+            self._reach(end)
+
+    def _reach(self, deadline: int) -> None:
+        self._now = max(self._now, deadline)
+
+    def _sleep_until(self, deadline: int | None) -> None:
+        # `run()` skips the waits, which would otherwise never end.
+        if deadline is None:
+            super()._sleep_until(None)
+        else:
+            self._reach(deadline)

@@ -1,0 +1,50 @@
+"""The `taskreg` command. Each subcommand is a module here, with `configure(parser)` and `run(args) -> int`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from taskreg.core.explain import plain
+from taskreg.errors import TaskregError
+
+COMMANDS = {
+    "demo": "run quorum writes between node processes, with faults",
+    "decode": "print frames as JSON",
+    "run": "run a scheduler until SIGTERM",
+    "jobs": "list, show, cancel, retry or remove durable jobs",
+    "top": "watch durable jobs",
+}
+
+
+class CommandError(TaskregError):
+    """What the user asked for cannot be done. The message is all that is shown."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="taskreg", description="Quorum demos, frames and durable jobs.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        # Only the chosen command is imported, so none pays for another's libraries.
+        if words[:1] == [name]:
+            module = import_module(f"taskreg.cli.{name}")
+            module.configure(command)
+    args = parser.parse_args(words)
+    try:
+        status: int = module.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader has gone, as `head` does; the flush at exit must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (TaskregError, OSError) as error:
+        print(f"taskreg {words[0]}: {plain(error, 2000)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,78 @@
+"""What the benchmarks share: contestants take turns within one run, and each row is a ratio."""
+
+import gc
+import json
+import os
+import statistics
+import time
+
+import taskreg
+
+BUILD = "compiled" if taskreg.COMPILED else "pure"
+# Every row is also appended here, as a line of JSON, for the chart.
+RESULTS = os.environ.get("TASKREG_BENCH_RESULTS")
+
+
+def heading(text):
+    print(f"\n## {text} ({BUILD})\n", flush=True)
+
+
+def row(work, ours, peer, peer_name, *, unit="us", goal=None):
+    """Print one comparison. A unit that ends in `/s` is a rate; with any other, less is better."""
+    ratio = ours / peer if unit.endswith("/s") else peer / ours
+    verdict = "" if goal is None else f"  goal {goal:g}x: {'met' if ratio >= goal else 'MISSED'}"
+    print(
+        f"{work:<52} {number(ours):>9} {unit:<5} {peer_name:<20} {number(peer):>9} {ratio:6.2f}x{verdict}", flush=True
+    )
+    if RESULTS:
+        record = {
+            "work": work,
+            "build": BUILD,
+            "ours": ours,
+            "peer": peer,
+            "peer_name": peer_name,
+            "unit": unit,
+            "ratio": ratio,
+            "goal": goal,
+        }
+        with open(RESULTS, "a", encoding="utf-8") as file:
+            print(json.dumps(record), file=file)
+
+
+def figure(work, value, unit="us"):
+    """Print a measurement that has no peer."""
+    print(f"{work:<52} {number(value):>9} {unit}", flush=True)
+
+
+def number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def percentile(samples, share):
+    ordered = sorted(samples)
+    return ordered[min(len(ordered) - 1, int(len(ordered) * share))]
+
+
+def medians(*contestants, rounds=7):
+    """The median of what each contestant returns. They take turns, so that the machine's drift is shared."""
+    results = [[] for _ in contestants]
+    for _ in range(rounds):
+        for result, contestant in zip(results, contestants, strict=True):
+            gc.collect()
+            result.append(contestant())
+    return [statistics.median(result) for result in results]
+
+
+class Stopwatch:
+    """`with Stopwatch(count) as watch: ...`, then `watch.each` is microseconds for each of `count`."""
+
+    def __init__(self, count, clock=time.perf_counter):
+        self.count = count
+        self.clock = clock
+
+    def __enter__(self):
+        self.began = self.clock()
+        return self
+
+    def __exit__(self, *exception):
+        self.each = (self.clock() - self.began) / self.count * 1e6

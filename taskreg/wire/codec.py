@@ -10,6 +10,7 @@ import struct
 from typing import Final
 
 from librt.strings import BytesWriter, read_i32_le, read_u16_le, read_u32_le, write_u32_le
+from mypy_extensions import i64
 
 from taskreg.errors import ProtocolError
 
@@ -152,46 +153,47 @@ def _write_string(out: BytesWriter, utf8: bytes) -> None:
 
 def read_fields(data: bytes) -> tuple[bytes, int, int, str, str, bytes, int, str]:
     """Verify a message and give its fields in slot order, as `encode` takes them."""
-    size = len(data)
+    # `i64` compiles to machine arithmetic, and `int()` is how a narrower type converts to it.
+    size: i64 = len(data)
     try:
         if read_u32_le(data, 4) != _IDENTIFIER:
             raise ProtocolError("not a taskreg message: bytes 4 to 7 are not 'TREG'")
         if size > MAX_MESSAGE_SIZE:
             raise ProtocolError(f"a message of {size} bytes is past FlatBuffers' limit of 2 GiB")
-        table: int = read_u32_le(data, 0)
-        link: int = read_i32_le(data, table)
+        table: i64 = int(read_u32_le(data, 0))
+        link: i64 = int(read_i32_le(data, table))
         vtable = table - link
         if vtable < 0:
             raise IndexError
-        vtable_size: int = read_u16_le(data, vtable)
+        vtable_size: i64 = int(read_u16_le(data, vtable))
         if not table or table & 3 or (vtable | vtable_size) & 1:
             raise ProtocolError("malformed message: its table or vtable is misplaced")
-        if vtable + vtable_size > size or vtable_size == size:
+        if vtable + vtable_size > size:
             raise IndexError
 
         # A field's offset is 0 when it is absent, as are all those past the end of a short vtable.
-        at: int = read_u16_le(data, vtable + 4) if vtable_size > 4 else 0
+        at: i64 = int(read_u16_le(data, vtable + 4)) if vtable_size > 4 else 0
         if not at or at & 3:
             raise ProtocolError("malformed message: its transaction ID is missing or misaligned")
         at += table
         if at + 16 > size:
             raise IndexError
         raw_id = data[at : at + 16]
-        at = read_u16_le(data, vtable + 6) if vtable_size > 6 else 0
+        at = int(read_u16_le(data, vtable + 6)) if vtable_size > 6 else 0
         kind = data[table + at] if at else 0
-        at = read_u16_le(data, vtable + 8) if vtable_size > 8 else 0
+        at = int(read_u16_le(data, vtable + 8)) if vtable_size > 8 else 0
         status = data[table + at] if at else 0
-        at = read_u16_le(data, vtable + 10) if vtable_size > 10 else 0
+        at = int(read_u16_le(data, vtable + 10)) if vtable_size > 10 else 0
         sender = _read_vector(data, table + at, True).decode() if at else ""
-        at = read_u16_le(data, vtable + 12) if vtable_size > 12 else 0
+        at = int(read_u16_le(data, vtable + 12)) if vtable_size > 12 else 0
         action = _read_vector(data, table + at, True).decode() if at else ""
-        at = read_u16_le(data, vtable + 14) if vtable_size > 14 else 0
+        at = int(read_u16_le(data, vtable + 14)) if vtable_size > 14 else 0
         payload = _read_vector(data, table + at, False) if at else b""
-        at = read_u16_le(data, vtable + 16) if vtable_size > 16 else 0
+        at = int(read_u16_le(data, vtable + 16)) if vtable_size > 16 else 0
         if at & 3:
             raise ProtocolError("malformed message: timeout_ms is misaligned")
-        timeout_ms: int = read_u32_le(data, table + at) if at else 0
-        at = read_u16_le(data, vtable + 18) if vtable_size > 18 else 0
+        timeout_ms: i64 = int(read_u32_le(data, table + at)) if at else 0
+        at = int(read_u16_le(data, vtable + 18)) if vtable_size > 18 else 0
         traceparent = _read_vector(data, table + at, True).decode() if at else ""
     except IndexError:
         raise ProtocolError(f"malformed message: cut short, or points outside its {size} bytes") from None
@@ -200,13 +202,13 @@ def read_fields(data: bytes) -> tuple[bytes, int, int, str, str, bytes, int, str
     return raw_id, kind, status, sender, action, payload, timeout_ms, traceparent
 
 
-def _read_vector(data: bytes, field: int, terminated: bool) -> bytes:
+def _read_vector(data: bytes, field: i64, terminated: bool) -> bytes:
     """The bytes of the string or vector that the offset at `field` points to."""
-    distance: int = read_u32_le(data, field)
+    distance: i64 = int(read_u32_le(data, field))
     if not distance or (field | distance) & 3:
         raise ProtocolError("malformed message: an offset is zero or misaligned")
     start = field + distance + 4
-    length: int = read_u32_le(data, start - 4)
+    length: i64 = int(read_u32_le(data, start - 4))
     end = start + length
     if terminated:
         if data[end]:

@@ -26,6 +26,9 @@ class Status(enum.IntEnum):
 _KINDS: Final[tuple[object, ...]] = tuple(Kind)
 _STATUSES: Final[tuple[object, ...]] = tuple(Status)
 _SHOWN_PAYLOAD_SIZE: Final = 40
+# In place of an ID: take every field from the frame given as `payload`. A compiled class has only one way
+# in, and fields that the codec has verified need no second check.
+_FROM_FRAME: Final = object()
 
 
 @final
@@ -63,33 +66,29 @@ class Message:
     ) -> None:
         self._uuid: UUID | None = None
         self._body: object = None
-        if type(transaction_id) is bytes and len(transaction_id) == 16:
-            raw_id = transaction_id
-        elif isinstance(transaction_id, UUID):
-            raw_id = transaction_id.int.to_bytes(16, "big")
-            self._uuid = transaction_id
+        if transaction_id is _FROM_FRAME:
+            fields = read_fields(payload if type(payload) is bytes else as_bytes(payload, "a frame"))
         else:
-            raw_id = _id_bytes(transaction_id)
-        self.raw_id: Final[bytes] = raw_id
-        self.sender: Final[str] = sender if type(sender) is str else _text(sender, "sender")
-        self.action: Final[str] = action if type(action) is str else _text(action, "action")
-        self.traceparent: Final[str] = (
-            traceparent if type(traceparent) is str else _text(traceparent, "traceparent")
-        )
-        self.timeout_ms: Final[int] = (
-            timeout_ms
-            if type(timeout_ms) is int and 0 <= timeout_ms <= MAX_TIMEOUT_MS
-            else _timeout(timeout_ms)
-        )
-        self._kind: int = kind if type(kind) is int and 0 <= kind <= 255 else _code(kind, Kind)
-        self._status: int = status if type(status) is int and 0 <= status <= 255 else _code(status, Status)
+            fields = (
+                _id_bytes(transaction_id),
+                _code(kind, Kind),
+                _code(status, Status),
+                sender if type(sender) is str else _text(sender, "sender"),
+                action if type(action) is str else _text(action, "action"),
+                _payload(body, payload),
+                _timeout(timeout_ms),
+                traceparent if type(traceparent) is str else _text(traceparent, "traceparent"),
+            )
+        self.raw_id: Final[bytes] = fields[0]
+        self._kind: int = fields[1]
+        self._status: int = fields[2]
+        self.sender: Final[str] = fields[3]
+        self.action: Final[str] = fields[4]
+        self._payload: bytes = fields[5]
+        self.timeout_ms: Final[int] = fields[6]
+        self.traceparent: Final[str] = fields[7]
         self.is_response: Final[bool] = self._kind == 0
         self.ok: Final[bool] = self._status == 0
-        self._payload: bytes = payload if type(payload) is bytes else as_bytes(payload, "payload")
-        if body is not None:
-            if self._payload:
-                raise ValueError("give a message a body or a payload, not both")
-            self._payload = pack(body)
 
     @property
     def transaction_id(self) -> UUID:
@@ -166,28 +165,30 @@ class Message:
 
 def decode(data: object) -> Message:
     """Verify and read any bytes-like with no size prefix. ProtocolError if it is not a message."""
-    raw_id, kind, status, sender, action, payload, timeout_ms, traceparent = read_fields(
-        data if type(data) is bytes else as_bytes(data, "a frame")
-    )
-    return Message(
-        raw_id,
-        sender=sender,
-        payload=payload,
-        status=status,
-        kind=kind,
-        action=action,
-        timeout_ms=timeout_ms,
-        traceparent=traceparent,
-    )
+    return Message(_FROM_FRAME, payload=data)
 
 
 def _id_bytes(value: object) -> bytes:
-    if not isinstance(value, bytes | bytearray | memoryview):
+    if type(value) is bytes:
+        raw_id = value
+    elif isinstance(value, UUID):
+        return value.int.to_bytes(16, "big")
+    elif isinstance(value, bytes | bytearray | memoryview):
+        raw_id = as_bytes(value, "transaction_id")
+    else:
         raise TypeError(f"transaction_id must be a UUID or its 16 bytes, not {type(value).__name__}")
-    raw_id = as_bytes(value, "transaction_id")
     if len(raw_id) != 16:
         raise ValueError(f"transaction_id must be a UUID or its 16 bytes, not {len(raw_id)} bytes")
     return raw_id
+
+
+def _payload(body: object, payload: object) -> bytes:
+    data = payload if type(payload) is bytes else as_bytes(payload, "payload")
+    if body is None:
+        return data
+    if data:
+        raise ValueError("give a message a body or a payload, not both")
+    return pack(body)
 
 
 def _text(value: object, name: str) -> str:
@@ -197,7 +198,7 @@ def _text(value: object, name: str) -> str:
 
 
 def _code(value: object, expected: type) -> int:
-    if type(value) is expected:
+    if type(value) is expected or (type(value) is int and 0 <= value <= 255):
         return value  # type: ignore[return-value]
     name = expected.__name__
     if type(value) is int:
@@ -206,6 +207,8 @@ def _code(value: object, expected: type) -> int:
 
 
 def _timeout(value: object) -> int:
+    if type(value) is int and 0 <= value <= MAX_TIMEOUT_MS:
+        return value
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"timeout_ms must be a number, not {type(value).__name__}")
     if isinstance(value, int):

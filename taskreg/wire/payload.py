@@ -11,6 +11,7 @@ from uuid import UUID
 
 import msgpack
 from librt.strings import read_u16_be, read_u32_be
+from mypy_extensions import i64
 
 from taskreg.errors import ProtocolError
 from taskreg.wire.codec import as_bytes
@@ -22,10 +23,15 @@ MAX_COLLISIONS: Final = 16  # UUID keys with one hash: a dict of many takes quad
 _UUID_CODE: Final = 2
 _KEPT_PACKER_SIZE: Final = 128 * 1024  # a packer's buffer never shrinks, so one that grew is let go
 
-# By first byte, from 0xC0: the whole size of a value that has a fixed one, else the size of its length.
-_FIXED_SIZE: Final = bytes(
-    [1, 0, 1, 1, 0, 0, 0, 0, 0, 0, 5, 9, 2, 3, 5, 9, 2, 3, 5, 9, 3, 4, 6, 10, 18] + [0] * 7
+# By first byte: the whole size of a number, constant or short string; 0 for every other kind of value.
+_PLAIN_SIZE: Final = (
+    b"\1" * 0x80  # positive integers
+    + bytes(0x20)  # short maps and arrays
+    + bytes(range(1, 33))  # short strings
+    + bytes([1, 0, 1, 1, 0, 0, 0, 0, 0, 0, 5, 9, 2, 3, 5, 9, 2, 3, 5, 9]).ljust(0x20, b"\0")  # nil to int 64
+    + b"\1" * 0x20  # negative integers
 )
+# By first byte, from 0xC0: how many bytes hold the length that follows it.
 _LENGTH_SIZE: Final = bytes([0, 0, 0, 0, 1, 2, 4, 1, 2, 4] + [0] * 15 + [1, 2, 4, 2, 4, 2, 4])
 
 _Packer: Final = msgpack.Packer
@@ -84,57 +90,51 @@ def _unpack_extension(code: int, data: bytes) -> object:
 
 def _check(payload: bytes) -> bool:
     """Raise ValueError unless this is one whole value within the limits. True if it has extension values."""
-    at = objects = 0
-    left = 1  # values still to come in the innermost container; in a map, a key comes when this is even
+    at: i64 = 0
+    objects: i64 = 0
+    left: i64 = 1  # values still to come in the innermost container; a map counts keys and values
     in_map = has_extensions = False
     outer: list[int] = []  # for each container round that one: `left` * 2 + `in_map`
     uuid_keys: dict[int, set[int]] | None = None
     try:
-        while left or outer:
+        while True:
+            while left:
+                size: i64 = _PLAIN_SIZE[payload[at]]
+                if not size:
+                    break
+                at += size
+                left -= 1
             if not left:
+                if not outer:
+                    break
                 left = outer.pop()
                 in_map = left & 1 == 1
                 left >>= 1
                 continue
+
+            is_key = in_map and left & 1 == 0
             left -= 1
-            first = payload[at]
-            if first < 0x80 or first >= 0xE0:  # a small integer
-                at += 1
-                continue
-            if 0xA0 <= first < 0xC0:  # a short string
-                at += first - 0x9F
-                continue
-            is_key = in_map and left & 1 == 1
-            if first < 0xA0:
-                length = first & 15
-                at += 1
+            first: i64 = payload[at]
+            at, length = _read_header(payload, at, first)
+            if first < 0xA0 or first >= 0xDC:  # a map or an array
+                if is_key:
+                    raise ValueError("a dict key is a tuple, list or dict")
+                if len(outer) == MAX_DEPTH:
+                    raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
+                outer.append(left * 2 + 1 if in_map else left * 2)
+                in_map = first < 0x90 or first >= 0xDE
+                left = length * 2 if in_map else length
+                objects += 1
+            elif 0xC7 <= first <= 0xD8:  # an extension: its code, then its data
+                if is_key and payload[at] == _UUID_CODE and length == 16:
+                    uuid_keys = _note_uuid_key(uuid_keys or {}, payload[at + 1 : at + 17])
+                at += 1 + length
+                has_extensions = True
+                objects += 1
             else:
-                width = _LENGTH_SIZE[first - 0xC0]
-                length = _read_length(payload, at + 1, width) if width else 0
-                if first < 0xDC:  # not a container
-                    if first == 0xC1:
-                        raise ValueError("the byte 0xC1 starts no value")
-                    is_extension = 0xC7 <= first <= 0xC9 or 0xD4 <= first <= 0xD8
-                    start = at + 1 + width
-                    at = start + length if width else at + _FIXED_SIZE[first - 0xC0]
-                    if is_extension:
-                        at += 1 if width else 0
-                        has_extensions = True
-                        objects = _count_object(objects)
-                        if is_key and payload[start] == _UUID_CODE:
-                            uuid_keys = _note_uuid_key(uuid_keys or {}, payload[start + 1 : at])
-                    continue
-                at += 1 + width
-            if is_key:
-                raise ValueError("a dict key is a tuple, list or dict")
-            if len(outer) == MAX_DEPTH:
-                raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
-            objects = _count_object(objects)
-            outer.append(left * 2 + 1 if in_map else left * 2)
-            in_map = first < 0x90 or first >= 0xDE
-            left = length * 2 if in_map else length
-            if left > len(payload) - at:
-                raise IndexError
+                at += length
+            if objects > MAX_OBJECTS:
+                raise ValueError(f"it has more than {MAX_OBJECTS:,} lists, dicts and extension values")
         if at > len(payload):
             raise IndexError
     except IndexError:
@@ -144,18 +144,20 @@ def _check(payload: bytes) -> bool:
     return has_extensions
 
 
-def _read_length(payload: bytes, at: int, width: int) -> int:
+def _read_header(payload: bytes, at: i64, first: i64) -> tuple[i64, i64]:
+    """Where the header of a value that is not plain ends, and the length in items or bytes that it states."""
+    if first < 0xA0:
+        return at + 1, first & 15
+    width: i64 = _LENGTH_SIZE[first - 0xC0]
     if width == 1:
-        return payload[at]
+        return at + 2, payload[at + 1]
     if width == 2:
-        return read_u16_be(payload, at)
-    return read_u32_be(payload, at)
-
-
-def _count_object(objects: int) -> int:
-    if objects == MAX_OBJECTS:
-        raise ValueError(f"it has more than {MAX_OBJECTS:,} lists, dicts and extension values")
-    return objects + 1
+        return at + 3, int(read_u16_be(payload, at + 1))
+    if width == 4:
+        return at + 5, int(read_u32_be(payload, at + 1))
+    if first == 0xC1:
+        raise ValueError("the byte 0xC1 starts no value")
+    return at + 1, 1 << (first - 0xD4)  # an extension of fixed size
 
 
 def _note_uuid_key(by_hash: dict[int, set[int]], data: bytes) -> dict[int, set[int]]:

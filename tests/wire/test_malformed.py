@@ -1,0 +1,81 @@
+"""Any bytes give a Message or ProtocolError, and the same one as the C++ verifier."""
+
+import contextlib
+import random
+import struct
+import uuid
+
+import pytest
+
+from taskreg.errors import ProtocolError
+from taskreg.wire import Kind, Message
+
+FULL = Message(
+    uuid.UUID(int=7),
+    kind=Kind.REQUEST,
+    sender="node",
+    action="put",
+    payload=b"12345",
+    timeout_ms=9,
+    traceparent="t",
+)
+
+
+def mutations(frame):
+    """Every truncation, every bit flipped, telling numbers at every position, and random damage."""
+    for size in range(len(frame)):
+        yield frame[:size]
+    for at in range(len(frame)):
+        for bit in range(8):
+            yield frame[:at] + bytes([frame[at] ^ 1 << bit]) + frame[at + 1 :]
+    for at in range(0, len(frame) - 3, 2):
+        to_the_end = range(len(frame) - at - 9, len(frame) - at + 2)
+        for number in (0, 1, 4, -1, -4, at, at + 2, len(frame), 2**31 - 1, -(2**31), *to_the_end):
+            yield frame[:at] + struct.pack("<i", number) + frame[at + 4 :]
+    rng = random.Random(1)
+    for _ in range(3000):
+        damaged = bytearray(frame)
+        for _ in range(rng.randint(2, 4)):
+            damaged[rng.randrange(len(frame))] = rng.choice([0, 4, rng.randrange(64), rng.randrange(256)])
+        yield bytes(damaged)
+
+
+def test_a_mutated_frame_gives_a_message_or_protocol_error():
+    survivors = []
+    for frame in mutations(FULL.encode()):
+        with contextlib.suppress(ProtocolError):
+            survivors.append(Message.decode(frame))
+    assert survivors
+    assert [Message.decode(message.encode()) for message in survivors] == survivors
+
+
+def test_cpp_gives_the_same_verdict_on_every_mutation(cpp):
+    for frame in (FULL.encode(), cpp.build(FULL), Message(FULL.raw_id).encode()):
+        assert {cpp.judge(mutated) for mutated in mutations(frame)} == {True, False}
+
+
+def test_every_truncation_that_cuts_into_data_is_refused():
+    frame = FULL.encode()
+    for size in range(frame.rindex(b"12345") + 5):
+        with pytest.raises(ProtocolError):
+            Message.decode(frame[:size])
+
+
+@pytest.mark.parametrize("size", [0, 4, 8, 12, 64, 4096])
+def test_an_all_zero_buffer_is_refused(size):
+    with pytest.raises(ProtocolError):
+        Message.decode(bytes(size))
+
+
+@pytest.mark.parametrize("link", [29, 32, 100, 2**31 - 1])
+def test_a_vtable_before_the_start_is_refused(link):
+    frame = bytearray(FULL.encode())
+    struct.pack_into("<i", frame, 28, link)
+    with pytest.raises(ProtocolError, match="points outside"):
+        Message.decode(frame)
+
+
+@pytest.mark.parametrize("text", [b"\xff\xff\xff\xff", b"\xed\xa0\x80x", b"\xc0\x80xx"])
+def test_a_string_must_be_strict_utf8(text):
+    with pytest.raises(ProtocolError, match="UTF-8"):
+        Message.decode(FULL.encode().replace(b"node", text))

@@ -9,6 +9,7 @@ from uuid import UUID
 import msgpack
 from wire.cpp_peer import PROTOCOL
 
+import taskreg.wire.payload
 from taskreg.errors import ProtocolError
 from taskreg.wire import FrameReader, Message, size_prefixed
 from taskreg.wire.payload import MAX_DEPTH, pack, unpack
@@ -28,13 +29,15 @@ def codec(data, cpp):
 
 
 def payload(data):
+    taskreg.wire.payload._KEYS_WOULD_LEAK = zlib.crc32(data) % 2 == 0  # Python 3.12's way, on any version
     try:
         body = unpack(data)
     except ProtocolError as error:
         is_limit = "nests deeper" in str(error) or "same hash" in str(error)
-        assert is_limit or not _msgpack_accepts(data), f"refused a good payload: {error}"
+        assert is_limit or _msgpack_reads(data) is None, f"refused a good payload: {error}"
         return
     assert _depth(body) <= MAX_DEPTH
+    assert not data or repr(body) == _msgpack_reads(data)
     assert repr(unpack(pack(body))) == repr(body)  # repr, since NaN equals nothing
 
 
@@ -73,15 +76,16 @@ def seeds(target):
     ]
 
 
-def _msgpack_accepts(data):
+def _msgpack_reads(data):
+    """The repr of what msgpack alone makes of these bytes, or None."""
+
     def extension(code, content):
         return UUID(bytes=content) if code == 2 else msgpack.ExtType(code, content)
 
     try:
-        msgpack.unpackb(data, strict_map_key=False, timestamp=3, ext_hook=extension)
+        return repr(msgpack.unpackb(data, strict_map_key=False, timestamp=3, ext_hook=extension))
     except (ValueError, TypeError, OverflowError):
-        return False
-    return True
+        return None
 
 
 def _depth(body):

@@ -5,6 +5,7 @@ Sender and receiver hold the bytes to the same `_check`, so whatever packs also 
 is refused before msgpack allocates what its headers claim.
 """
 
+import sys
 from datetime import datetime
 from typing import Any, Final
 from uuid import UUID
@@ -21,6 +22,8 @@ MAX_OBJECTS: Final = 1_000_000  # lists, dicts and extension values: one byte ca
 MAX_COLLISIONS: Final = 16  # UUID keys with one hash: a dict of many takes quadratic time to fill
 
 _UUID_CODE: Final = 2
+# msgpack interns the string keys of a map, and Python 3.12 alone never frees an interned string.
+_KEYS_WOULD_LEAK: Final = sys.version_info[:2] == (3, 12)
 _KEPT_PACKER_SIZE: Final = 128 * 1024  # a packer's buffer never shrinks, so one that grew is let go
 
 # By first byte: the whole size of a number, constant or short string; 0 for every other kind of value.
@@ -35,6 +38,7 @@ _PLAIN_SIZE: Final = (
 _LENGTH_SIZE: Final = bytes([0, 0, 0, 0, 1, 2, 4, 1, 2, 4] + [0] * 15 + [1, 2, 4, 2, 4, 2, 4])
 
 _Packer: Final = msgpack.Packer
+_Unpacker: Final = msgpack.Unpacker
 _unpackb: Final = msgpack.unpackb
 _idle_packers: Final[list[Any]] = []  # taking one out makes it the caller's own, across threads and re-entry
 
@@ -71,7 +75,23 @@ def unpack(payload: object) -> Any:
 
 
 def _load(payload: bytes) -> Any:
-    return _unpackb(payload, strict_map_key=False, timestamp=3, ext_hook=_unpack_extension)
+    """The value in a payload that has passed `_check`."""
+    if not _KEYS_WOULD_LEAK:
+        return _unpackb(payload, strict_map_key=False, timestamp=3, ext_hook=_unpack_extension)
+    unpacker = _Unpacker(max_buffer_size=len(payload), timestamp=3, ext_hook=_unpack_extension)
+    unpacker.feed(payload)
+    return _load_next(payload, unpacker)
+
+
+def _load_next(payload: bytes, unpacker: Any) -> object:
+    """Build the containers here, so that msgpack never sees a string as a key."""
+    at: int = unpacker.tell()
+    first = payload[at]
+    if not _is_container(first):
+        return unpacker.unpack()
+    if not _is_map(first):
+        return [_load_next(payload, unpacker) for _ in range(unpacker.read_array_header())]
+    return {unpacker.unpack(): _load_next(payload, unpacker) for _ in range(unpacker.read_map_header())}
 
 
 def _pack_other(value: object) -> object:
@@ -80,8 +100,10 @@ def _pack_other(value: object) -> object:
     if isinstance(value, int):
         raise ValueError("an integer is outside -2**63 to 2**64 - 1")
     if isinstance(value, datetime):
-        raise ValueError(f"the datetime {value} has no time zone")
-    raise TypeError(f"cannot send this body: MessagePack has no form for a {type(value).__name__}")
+        if value.utcoffset() is None:
+            raise ValueError(f"the datetime {value} has no time zone")
+        return datetime.combine(value.date(), value.timetz())  # msgpack takes no subclass
+    raise TypeError(f"cannot send this body: MessagePack has no form for type {type(value).__name__}")
 
 
 def _unpack_extension(code: int, data: bytes) -> object:
@@ -116,13 +138,13 @@ def _check(payload: bytes) -> bool:
             left -= 1
             first: i64 = payload[at]
             at, length = _read_header(payload, at, first)
-            if first < 0xA0 or first >= 0xDC:  # a map or an array
+            if _is_container(first):
                 if is_key:
                     raise ValueError("a dict key is a tuple, list or dict")
                 if len(outer) == MAX_DEPTH:
                     raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
                 outer.append(left * 2 + 1 if in_map else left * 2)
-                in_map = first < 0x90 or first >= 0xDE
+                in_map = _is_map(first)
                 left = length * 2 if in_map else length
                 objects += 1
             elif 0xC7 <= first <= 0xD8:  # an extension: its code, then its data
@@ -142,6 +164,14 @@ def _check(payload: bytes) -> bool:
     if at < len(payload):
         raise ValueError("more bytes follow its end")
     return has_extensions
+
+
+def _is_container(first: i64) -> bool:
+    return 0x80 <= first < 0xA0 or 0xDC <= first <= 0xDF
+
+
+def _is_map(first_of_container: i64) -> bool:
+    return first_of_container < 0x90 or first_of_container >= 0xDE
 
 
 def _read_header(payload: bytes, at: i64, first: i64) -> tuple[i64, i64]:

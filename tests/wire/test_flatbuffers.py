@@ -99,9 +99,7 @@ def test_we_read_a_later_schema(flatc, tmp_path, prefixed):
     more_fields = "term: ulong; route: [string]; cause: Cause; weight: double;\n}\n\nroot_type"
     later = SCHEMA.read_text().replace("}\n\nroot_type", more_fields)
     later = later.replace("table Message", "table Cause { text: string; }\ntable Message")
-    later = later.replace("Request }", "Request, Event }").replace(
-        "UnknownAction }", "UnknownAction, Moved }"
-    )
+    later = later.replace("Request }", "Request, Event }").replace("UnknownAction }", "UnknownAction, Moved }")
     (tmp_path / "later.fbs").write_text(later)
     content = {
         "transaction_id": dict(zip("abcd", struct.unpack("<4I", TID.bytes), strict=True)),
@@ -128,9 +126,7 @@ def test_we_read_a_later_schema(flatc, tmp_path, prefixed):
 
 
 def test_the_committed_bindings_match_the_schema(flatc, tmp_path):
-    version = subprocess.run([flatc, "--version"], capture_output=True, text=True, check=True).stdout.split()[
-        -1
-    ]
+    version = subprocess.run([flatc, "--version"], capture_output=True, text=True, check=True).stdout.split()[-1]
     if version != "2.0.8":
         pytest.skip(f"the bindings are flatc 2.0.8's, and {version} words them differently")
     subprocess.run([flatc, "--python", "--gen-onefile", "-o", tmp_path, SCHEMA], check=True)

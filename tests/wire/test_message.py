@@ -161,9 +161,7 @@ def test_a_lone_surrogate_fails_at_the_sender():
         Message(TID, sender="\ud800").encode()
 
 
-@pytest.mark.parametrize(
-    "fields", [{"raw_id": b"short"}, {"kind": 256}, {"status": -1}, {"timeout_ms": 2**32}]
-)
+@pytest.mark.parametrize("fields", [{"raw_id": b"short"}, {"kind": 256}, {"status": -1}, {"timeout_ms": 2**32}])
 def test_encoding_from_fields_refuses_what_does_not_fit(fields):
     with pytest.raises(ValueError, match=r"16 bytes|does not fit"):
         encode(**{"raw_id": TID.bytes, **fields})

@@ -62,6 +62,23 @@ def test_the_bytes_are_those_of_the_specification():
     assert unpack(bytearray.fromhex("ca3fc00000")) == 1.5
 
 
+def test_a_subclass_of_datetime_is_sent_as_its_instant():
+    class Moment(datetime):
+        pass
+
+    moment = Moment(1960, 1, 2, 3, 4, 5, 6, timezone(timedelta(hours=2)))
+    assert unpack(pack(moment)) == moment
+
+
+def test_string_keys_are_freed_with_their_body():
+    # On Python 3.12, a key that msgpack has interned stays for ever.
+    payloads = [pack([{f"key {number}": {f"inner {number}": 1}}]) for number in range(5000)]
+    before = sys.getallocatedblocks()
+    for payload in payloads:
+        unpack(payload)
+    assert sys.getallocatedblocks() - before < 1000
+
+
 def test_tuples_come_back_as_lists_and_buffers_as_bytes():
     assert unpack(pack((1, (bytearray(b"a"), memoryview(b"b"))))) == [1, [b"a", b"b"]]
 

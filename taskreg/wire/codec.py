@@ -166,8 +166,8 @@ def read_fields(data: bytes) -> tuple[bytes, int, int, str, str, bytes, int, str
         if vtable < 0:
             raise IndexError
         vtable_size: i64 = int(read_u16_le(data, vtable))
-        if not table or table & 3 or (vtable | vtable_size) & 1:
-            raise ProtocolError("malformed message: its table or vtable is misplaced")
+        if table & 3 or (vtable | vtable_size) & 1:
+            raise ProtocolError("malformed message: its table or vtable is misaligned")
         if vtable + vtable_size > size:
             raise IndexError
 

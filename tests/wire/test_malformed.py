@@ -1,6 +1,7 @@
 """Any bytes give a Message or ProtocolError, and the same one as the C++ verifier."""
 
 import contextlib
+import itertools
 import random
 import struct
 import uuid
@@ -38,6 +39,24 @@ def mutations(frame):
         for _ in range(rng.randint(2, 4)):
             damaged[rng.randrange(len(frame))] = rng.choice([0, 4, rng.randrange(64), rng.randrange(256)])
         yield bytes(damaged)
+
+
+def laid_out(table, vtable, vtable_size, id_offset, string_offset, distance):
+    """A frame whose parts agree with each other wherever they are put, as damage alone rarely leaves them."""
+    frame = bytearray(table + id_offset + 16)  # the ID comes last
+    struct.pack_into("<I4s", frame, 0, table, b"TREG")
+    struct.pack_into("<10H", frame, vtable, vtable_size, 0, id_offset, 0, 0, string_offset, 0, 0, 0, string_offset)
+    struct.pack_into("<i", frame, table, table - vtable)
+    struct.pack_into("<I", frame, table + string_offset, distance)
+    struct.pack_into("<I2s", frame, table + string_offset + distance, 1, b"a")
+    return bytes(frame)
+
+
+def test_cpp_gives_the_same_verdict_wherever_the_parts_lie(cpp):
+    places = itertools.product((32, 33, 34), (8, 9, 10, 60), (0, 4, 6, 10, 12, 18, 19, 20), (52, 54), (4, 6), (8, 10))
+    frames = [laid_out(*place) for place in places]
+    assert {cpp.judge(frame) for frame in frames} == {True, False}
+    assert not any(cpp.judge(frame[:-1]) for frame in frames)
 
 
 def test_a_mutated_frame_gives_a_message_or_protocol_error():

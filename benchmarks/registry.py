@@ -99,9 +99,10 @@ async def cancelled_timers(ours, delays=(10,) * IN_FLIGHT, rounds=500):
 async def fired_timers(ours, count=100_000):
     later = timer_call(ours)
     fired = []
+    note = fired.append
     with Stopwatch(count, time.process_time) as watch:
         for index in range(count):
-            later(0.05, fired.append, index)
+            later(0.05, note, index)
         while len(fired) < count:
             await asyncio.sleep(0.01)
     return watch.each

@@ -194,7 +194,7 @@ class TaskRegistry:
         if not hub.when_idle(wake):
             return True
         try:
-            if seconds and hub.driver.is_driving():
+            if seconds and hub.is_driving():
                 raise RuntimeError("blocking here would stop the registry's timers: use await drain()")
             return waiter.wait(seconds)
         finally:

@@ -6,10 +6,11 @@ import math
 import random
 from _thread import allocate_lock
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import cast
 
 from taskreg.core.checks import whole_number
-from taskreg.core.durations import NS_PER_SECOND, Duration, nanoseconds
+from taskreg.core.durations import Duration
 
 
 def _number(value: object, name: str, least: float, most: float = math.inf) -> float:
@@ -69,10 +70,8 @@ class RetryPolicy:
             whole_number(self.attempts, "attempts", 1)
         for name in ("initial", "maximum"):
             given = getattr(self, name)
-            seconds = nanoseconds(given, name) / NS_PER_SECOND
-            if nanoseconds(-given, name):
-                raise ValueError(f"{name} must not be negative, not {given}")
-            object.__setattr__(self, name, seconds)
+            seconds = given.total_seconds() if isinstance(given, timedelta) else given
+            object.__setattr__(self, name, float(_number(seconds, name, 0)))
         _number(self.multiplier, "multiplier", 1)
         _number(self.jitter, "jitter", 0, 1)
         kinds = self.on if isinstance(self.on, tuple) else (self.on,)

@@ -2,11 +2,14 @@
 """Argument checks that give the same error in the compiled and the pure build."""
 
 from operator import index
-from typing import Any
+from typing import Any, Final
+
+# Here and in the other hot modules: mypyc looks a global up on each use, unless it is Final.
+_callable: Final[Any] = callable
 
 
 def require_callable(value: object, name: str) -> None:
-    if not callable(value):
+    if _callable(value) is False:
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
 
 

@@ -1,14 +1,12 @@
 # Compiled by mypyc.
-"""Tasks that count responses to a set of IDs: `schedule_once` and `collect`.
-
-A response is known by its ID and its sender, and counts once. A refusal does not use up that sender's OK.
-"""
+"""Tasks that count responses to a set of IDs: `schedule_once` and `collect`."""
 
 from __future__ import annotations
 
-from typing import Any, Final
+from typing import Any
 
 from taskreg.core import explain
+from taskreg.core.answers import Answers
 from taskreg.core.checks import require_callable, whole_number
 from taskreg.core.durations import nanoseconds
 from taskreg.core.events import Event
@@ -19,34 +17,18 @@ from taskreg.core.tally import Tally
 from taskreg.core.task import FAILED, PENDING, SUCCESS, Task
 from taskreg.core.timers import NEVER, tick_after
 
-_NOBODY: Final = object()
-
-
-class Rarities:
-    """What most tasks never need, kept apart so that they stay small."""
-
-    def __init__(self) -> None:
-        # (key, sender) -> whether it was OK, for each response that `CountingTask._heard` does not name.
-        self.others: dict[object, bool] = {}
-        self.refusals: dict[object, object] = {}
-        self.repeats = 0
-
 
 class CountingTask(Task[list[Any]]):
     """With no callback to consult, a response is counted there and then, under the lock."""
 
-    _keys: tuple[object, ...] = ()
-    _expected: int = 0
-    # Key -> the sender of its first response, if that was OK.
-    _heard: dict[object, object] | None = None
-    _counted: list[Any] | None = None
-    _rarities: Rarities | None = None
-    _ids_are_bytes: bool = False
+    __slots__ = ("_answers", "_expected", "_keys")
 
-    def _track(self, tids: list[Any], expected: int) -> None:
+    def __init__(self, hub: Hub, tids: list[Any], expected: int, on_completion: object, calls_back: bool) -> None:
+        Task.__init__(self, hub, on_completion, calls_back)
         self._keys = tuple(id_key(tid) for tid in tids)
         self._ids_are_bytes = len(tids) > 0 and isinstance(tids[0], bytes)
         self._expected = expected
+        self._answers: Answers | None = None
 
     def _start(self, delay: int, complete: bool) -> None:
         hub = self._hub
@@ -64,44 +46,21 @@ class CountingTask(Task[list[Any]]):
             hub.attend()
 
     def _offer(self, key: object, message: object, sender: object, ok: bool) -> int:
-        heard = self._heard
-        if heard is None:
-            heard = self._heard = {}
-        if ok and key not in heard:
-            heard[key] = sender
-        elif not self._note_further(heard, key, message, sender, ok):
+        answers = self._answers
+        if answers is None:
+            answers = self._answers = Answers()
+        if not answers.note(key, sender, ok) and not self._passes_repeat(sender):
+            answers.repeats += 1
             return REPEAT
-        return self._take(message, ok)
-
-    def _take(self, message: object, ok: bool) -> int:
         if not ok:
-            return TAKEN
-        counted = self._counted
-        if counted is None:
-            counted = self._counted = [message]
-        else:
-            counted.append(message)
-        if len(counted) >= self._expected and self._end(SUCCESS):
-            return TAKEN | MUST_RUN
-        return TAKEN
+            answers.keep_refusal(key, sender, message)
+        return TAKEN | MUST_RUN if self._take(answers, message, ok) else TAKEN
 
-    def _note_further(
-        self, heard: dict[object, object], key: object, message: object, sender: object, ok: bool
-    ) -> bool:
-        """Record a refusal, or a further response to one ID. False if it is a repeat to ignore."""
-        rarities = self._rarities
-        if rarities is None:
-            rarities = self._rarities = Rarities()
-        mark: object = (key, sender)
-        before = True if heard.setdefault(key, _NOBODY) == sender else rarities.others.get(mark)
-        if before is None or (ok and not before):
-            rarities.others[mark] = ok
-        elif not self._passes_repeat(sender):
-            rarities.repeats += 1
+    def _take(self, answers: Answers, message: object, ok: bool) -> bool:
+        if not ok:
             return False
-        if not ok:
-            rarities.refusals.setdefault(mark, message)
-        return True
+        answers.counted.append(message)
+        return len(answers.counted) >= self._expected and self._end(SUCCESS)
 
     def _passes_repeat(self, sender: object) -> bool:
         return False
@@ -110,43 +69,33 @@ class CountingTask(Task[list[Any]]):
         self._hub.unroute(self, self._keys)
 
     def _received(self) -> int:
-        return 0 if self._counted is None else len(self._counted)
+        return 0 if self._answers is None else len(self._answers.counted)
 
     def _responses(self) -> list[Any]:
-        return [] if self._counted is None else self._counted.copy()
+        return [] if self._answers is None else self._answers.counted.copy()
 
     def _name(self, mark: Any) -> object:
         return id_of(mark[0], self._ids_are_bytes) if mark[1] is None else mark[1]
 
     def _refused(self) -> dict[Any, Any]:
-        rarities = self._rarities
-        if rarities is None:
-            return {}
+        answers = self._answers or Answers()
         # An OK withdraws its sender's refusal, unless each response stands for itself.
         return {
             self._name(mark): message
-            for mark, message in rarities.refusals.items()
-            if not rarities.others.get(mark) or self._passes_repeat(_sender(mark))
+            for mark, message in answers.refusals().items()
+            if not answers.changed_its_mind(mark) or self._passes_repeat(mark[1])
         }
 
     def _silent(self) -> list[Any]:
-        heard = self._heard or {}
+        heard = (self._answers or Answers()).first
         return [id_of(key, self._ids_are_bytes) for key in dict.fromkeys(self._keys) if key not in heard]
 
     def _explain(self) -> str:
-        rarities = self._rarities or Rarities()
-        marks: list[object] = [(key, sender) for key, sender in (self._heard or {}).items() if sender is not _NOBODY]
-        marks += [mark for mark, ok in rarities.others.items() if ok]
-        clauses = explain.answers([self._name(mark) for mark in marks], self._refused())
+        answers = self._answers or Answers()
+        clauses = explain.answers([self._name(mark) for mark in answers.agreed()], self._refused())
         clauses += explain.together(self._silent(), "silent")
-        score = (
-            f"{self._received()} collected" if self._expected == NEVER else f"{self._received()} of {self._expected}"
-        )
-        return explain.account(score, self._time, self.error, clauses, rarities.repeats)
-
-
-def _sender(mark: Any) -> object:
-    return mark[1]
+        goal = "collected" if self._expected == NEVER else f"of {self._expected}"
+        return explain.account(f"{self._received()} {goal}", self._time, self.error, clauses, answers.repeats)
 
 
 class Collection(CountingTask):
@@ -159,23 +108,40 @@ class Collection(CountingTask):
 class JudgedTask(CountingTask):
     """Each response goes through the caller's `on_response` and `condition`, outside the lock."""
 
-    _condition: Any = None
-    _on_response: Any = None
-    _tally: Tally | None = None
-    _count: int = 0
-    _failure: BaseException | None = None
-    _passes_all: bool = False
+    def __init__(
+        self,
+        hub: Hub,
+        tids: list[Any],
+        expected: int,
+        on_completion: object,
+        condition: Any,
+        on_response: Any,
+        repeats: bool,
+    ) -> None:
+        CountingTask.__init__(self, hub, tids, expected, on_completion, True)
+        if condition is not None:
+            require_callable(condition, "condition")
+        if on_response is not None:
+            require_callable(on_response, "on_response")
+        self._condition = condition
+        self._on_response = on_response
+        self._tally = None if on_response is None else Tally()
+        self._count = 0
+        self._failure: BaseException | None = None
+        self._passes_all = repeats
+        self._id_count = 0
 
     def _passes_repeat(self, sender: object) -> bool:
-        if self._passes_all:
-            return True
+        if self._passes_all or sender is not None or self._tally is None:
+            return self._passes_all
         # Whoever counts for themselves, and wants more than there are IDs, must see each nameless response.
-        return sender is None and self._tally is not None and self._expected > len(set(self._keys))
+        self._id_count = self._id_count or len(set(self._keys))
+        return self._expected > self._id_count
 
-    def _take(self, message: object, ok: bool) -> int:
-        return TAKEN | MUST_RUN if self._post(Response(self, message, ok)) else TAKEN
+    def _take(self, answers: Answers, message: object, ok: bool) -> bool:
+        return self._post(Response(self, answers, message, ok))
 
-    def _judge(self, message: object, ok: bool) -> None:
+    def _judge(self, answers: Answers, message: object, ok: bool) -> None:
         if self._state != PENDING:
             return
         context = self._own_context()
@@ -190,9 +156,7 @@ class JudgedTask(CountingTask):
                 if self._state != PENDING:
                     return
                 if count > self._count:
-                    if self._counted is None:
-                        self._counted = []
-                    self._counted.append(message)
+                    answers.counted.append(message)
                 self._count = count
             if self._condition is None:
                 complete = count >= self._expected
@@ -218,13 +182,14 @@ class JudgedTask(CountingTask):
 
 
 class Response(Event):
-    def __init__(self, task: JudgedTask, message: object, ok: bool) -> None:
+    def __init__(self, task: JudgedTask, answers: Answers, message: object, ok: bool) -> None:
         self.task = task
+        self.answers = answers
         self.message = message
         self.ok = ok
 
     def handle(self) -> None:
-        self.task._judge(self.message, self.ok)
+        self.task._judge(self.answers, self.message, self.ok)
 
 
 def schedule_once(
@@ -244,30 +209,15 @@ def schedule_once(
     if not ids and not complete:
         raise ValueError("tids is empty, so no response could ever arrive")
     if condition is None and on_response is None and not repeats:
-        task = CountingTask(hub, on_completion)
+        task = CountingTask(hub, ids, needed, on_completion, on_completion is not None)
     else:
-        task = _judged(hub, condition, on_response, on_completion, bool(repeats))
-    task._track(ids, needed)
+        task = JudgedTask(hub, ids, needed, on_completion, condition, on_response, bool(repeats))
     task._start(delay, complete)
-    return task
-
-
-def _judged(hub: Hub, condition: object, on_response: object, on_completion: object, repeats: bool) -> JudgedTask:
-    task = JudgedTask(hub, on_completion)
-    if condition is not None:
-        require_callable(condition, "condition")
-        task._condition = condition
-    if on_response is not None:
-        require_callable(on_response, "on_response")
-        task._on_response = on_response
-        task._tally = Tally()
-    task._passes_all = repeats
     return task
 
 
 def collect(hub: Hub, tid: object, window: object, limit: object) -> Task[list[Any]]:
     needed = NEVER if limit is None else whole_number(limit, "limit")
-    task = Collection(hub, None)
-    task._track([tid], needed)
+    task = Collection(hub, [tid], needed, None, False)
     task._start(nanoseconds(window, "window"), needed == 0)
     return task

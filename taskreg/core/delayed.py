@@ -3,30 +3,40 @@
 
 from __future__ import annotations
 
-from contextvars import copy_context
-from typing import Any
+from contextvars import Context
+from typing import Any, Final
 
 from taskreg.core.awaitables import Run
 from taskreg.core.checks import require_callable
 from taskreg.core.durations import Duration, nanoseconds, positive_nanoseconds
-from taskreg.core.hub import Hub
+from taskreg.core.hub import Hub, capture_context
 from taskreg.core.timers import Entry, tick_after
+
+_Context: Final[Any] = Context
 
 
 class Timer(Entry):
     """A handle on a delayed callback. It is pending exactly while it is on the heap."""
 
-    id: int = 0
-    _cancelled: bool = False
+    __slots__ = (
+        "_args", "_callback", "_cancelled", "_context", "_counted", "_earlier", "_hub", "_later", "_lone_arg",
+        "_loop", "id",
+    )  # fmt: skip
 
     def __init__(self, hub: Hub, callback: Any, args: tuple[object, ...], counted: bool) -> None:
         require_callable(callback, "callback")
+        self._earlier = None
+        self._later = None
+        self.id = 0
+        self._cancelled = False
         self._hub = hub
         self._callback = callback
-        self._args = args
+        # Each object that a pending timer keeps is more work for the collector, so one argument goes unwrapped.
+        self._lone_arg = len(args) == 1
+        self._args: Any = args[0] if self._lone_arg else args
         # The library's own timers are not `pending`, and do not use up `max_pending`.
         self._counted = counted
-        self._context = copy_context()
+        self._context = capture_context()
         self._loop = hub.caller_loop()
 
     def done(self) -> bool:
@@ -100,13 +110,18 @@ class Timer(Entry):
 
     def _run(self) -> None:
         hub = self._hub
+        context = self._context
+        if context is None:
+            context = _Context()
         try:
-            if self._args:
-                result = self._context.run(self._callback, *self._args)
+            if self._lone_arg:
+                result = context.run(self._callback, self._args)
+            elif self._args:
+                result = context.run(self._callback, *self._args)
             else:
-                result = self._context.run(self._callback)
+                result = context.run(self._callback)
             if result is not None:
-                self._started(hub.keep_alive(result, self._loop, self._context, self.id))
+                self._started(hub.keep_alive(result, self._loop, context, self.id))
         except BaseException as error:
             hub.report(error, self.id)
         finally:

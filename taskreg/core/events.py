@@ -13,7 +13,7 @@ from taskreg.core.hub import Hub
 class Event:
     """A node in a task's queue. `handle` runs without the lock, on the thread that has claimed the task."""
 
-    following: Event | None = None
+    following: Event | None
 
     def handle(self) -> None:
         raise NotImplementedError

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextvars import Context
+from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable
 from typing import Any, Final
@@ -24,18 +24,26 @@ from taskreg.core.timers import NEVER, NS_PER_TICK, Entry, TimerHeap
 from taskreg.errors import CapacityExceeded, RegistryClosed
 
 _asyncgen_hooks: Final[Any] = sys.get_asyncgen_hooks
+_copy_context: Final[Any] = copy_context
 _CLOCK_STRIDE: Final = 16
 
 
+def capture_context() -> Any:
+    """The caller's context, or None if it is empty: one of those is cheaper to make again than to keep."""
+    context = _copy_context()
+    return context if len(context) else None
+
+
 class Counts:
-    completed: int = 0
-    timed_out: int = 0
-    cancelled: int = 0
-    failed: int = 0
-    unmatched: int = 0
-    duplicates: int = 0
-    malformed: int = 0
-    callback_errors: int = 0
+    def __init__(self) -> None:
+        self.completed = 0
+        self.timed_out = 0
+        self.cancelled = 0
+        self.failed = 0
+        self.unmatched = 0
+        self.duplicates = 0
+        self.malformed = 0
+        self.callback_errors = 0
 
 
 class KnownLoop:
@@ -116,6 +124,11 @@ class Hub:
         if hook is not None and loop is not None:
             self._known_loop = KnownLoop(hook, loop)
         return loop
+
+    def is_driving(self) -> bool:
+        """Whether blocking this thread would stop the timers. A loop that asks is using the registry."""
+        self.caller_loop()
+        return self.driver.is_driving()
 
     def forget_loop(self) -> None:
         self._known_loop = _NO_LOOP
@@ -215,11 +228,11 @@ class Hub:
             self.counts.callback_errors += 1
         self._on_error(error, owner)
 
-    def start(self, awaitable: Any, loop: Any, context: Context, ending: Ending) -> Run:
+    def start(self, awaitable: Any, loop: Any, context: Any, ending: Ending) -> Run:
         """Run an awaitable on the loop of its scheduling call; a `TypeError` if there is none."""
         return self.background.start(awaitable, loop, loop is self.caller_loop(), context, ending)
 
-    def keep_alive(self, result: object, loop: Any, context: Context, owner: int) -> Run | None:
+    def keep_alive(self, result: object, loop: Any, context: Any, owner: int) -> Run | None:
         """Run a callback's result if it is awaitable. A task or job is under way already, and needs no loop."""
         if not isawaitable(result) or hasattr(result, "_runs_unawaited"):
             return None

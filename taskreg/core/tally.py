@@ -4,7 +4,9 @@
 from __future__ import annotations
 
 from operator import index
-from typing import Any
+from typing import Any, Final
+
+_index: Final[Any] = index
 
 
 class Tally:
@@ -14,11 +16,11 @@ class Tally:
         self.value = value
 
     def __iadd__(self, amount: Any) -> Tally:
-        self.value += amount if type(amount) is int else int(index(amount))
+        self.value += _index(amount)
         return self
 
     def __isub__(self, amount: Any) -> Tally:
-        self.value -= index(amount)
+        self.value -= _index(amount)
         return self
 
     def __int__(self) -> int:
@@ -59,6 +61,24 @@ class Tally:
 
     def __mul__(self, other: Any) -> Any:
         return self.value * other
+
+    def __truediv__(self, other: Any) -> Any:
+        return self.value / other
+
+    def __floordiv__(self, other: Any) -> Any:
+        return self.value // other
+
+    def __mod__(self, other: Any) -> Any:
+        return self.value % other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.value
+
+    def __rsub__(self, other: Any) -> Any:
+        return other - self.value
+
+    def __rmul__(self, other: Any) -> Any:
+        return other * self.value
 
     def __format__(self, spec: str) -> str:
         return format(self.value, spec)

@@ -23,7 +23,7 @@ from taskreg.core.checks import require_callable
 from taskreg.core.durations import Duration, wait_seconds
 from taskreg.core.events import Call, DoneCallback, Event, LoopWaiter, ThreadWaiter, Waiter
 from taskreg.core.futures import LoopFuture, ThreadFuture
-from taskreg.core.hub import Hub
+from taskreg.core.hub import Hub, capture_context
 from taskreg.core.router import Route
 from taskreg.errors import ErrorCode, TaskError, TaskTimeout
 
@@ -43,6 +43,9 @@ SHUTDOWN: Final = 5
 FAILED: Final = 6
 _ERRORS: Final[list[Any]] = [None, *ErrorCode]
 
+_Context: Final[Any] = Context
+_get_ident: Final[Any] = get_ident
+
 _UNCLAIMED: Final = 0
 _CLAIMED: Final = -1
 
@@ -52,26 +55,32 @@ class Task(Route, Generic[T]):
 
     _runs_unawaited: ClassVar[bool] = True
 
-    id: int = 0
-    # Unclaimed, claimed, or the thread that is running an event.
-    _runner: int = 0
-    # When it began; once it has failed, how long it took.
-    _time: int = 0
-    _waiting: list[Event] | None = None
-    # The queue is a ring, so this one field reaches both of its ends.
-    _last_event: Event | None = None
-    _state: u8 = 0
-    _code: u8 = 0
+    __slots__ = (
+        "_code", "_context", "_earlier", "_hub", "_ids_are_bytes", "_last_event", "_later", "_loop",
+        "_on_completion", "_runner", "_state", "_time", "_waiting", "id",
+    )  # fmt: skip
 
-    def __init__(self, hub: Hub, on_completion: Any) -> None:
+    def __init__(self, hub: Hub, on_completion: Any, calls_back: bool = True) -> None:
         if on_completion is not None:
             require_callable(on_completion, "on_completion")
+        self._earlier = None
+        self._later = None
+        # The small fields stand together, so that they share one word when compiled.
+        self._state: u8 = PENDING
+        self._code: u8 = SUCCESS
+        self._ids_are_bytes = False
+        self.id = 0
         self._hub = hub
         self._on_completion = on_completion
         self._loop = hub.caller_loop()
-        context = copy_context()
-        # An empty context is made again when needed, which spares each pending task its size.
-        self._context = context if len(context) else None
+        self._context = capture_context() if calls_back else None
+        # Unclaimed, claimed, or the thread that is running an event.
+        self._runner = _UNCLAIMED
+        # When it began; once it has failed, how long it took.
+        self._time = 0
+        self._waiting: list[Event] | None = None
+        # The queue is a ring, so this one field reaches both of its ends.
+        self._last_event: Event | None = None
 
     @property
     def error(self) -> ErrorCode | None:
@@ -307,16 +316,16 @@ class Task(Route, Generic[T]):
             else:
                 last.following = event.following
             event.following = None
-            self._runner = get_ident()
+            self._runner = _get_ident()
         event.handle()
         return True
 
     # Calling the user's code. The task is claimed, and the lock is not held.
 
-    def _own_context(self) -> Context:
+    def _own_context(self) -> Any:
         context = self._context
         if context is None:
-            context = self._context = Context()
+            context = self._context = _Context()
         return context
 
     def _notify(self, callback: Any, first: object, second: object) -> None:
@@ -350,9 +359,9 @@ class Task(Route, Generic[T]):
             del error
 
     def _refuse_to_deadlock(self) -> None:
-        if self._runner == get_ident():
+        if self._runner == _get_ident():
             raise RuntimeError(f"task {self.id} cannot end while its own callback waits for it")
-        if self._hub.driver.is_driving():
+        if self._hub.is_driving():
             raise RuntimeError("blocking here would stop the registry's timers: use await or a callback")
 
     def _watch(self, event: Event) -> bool:

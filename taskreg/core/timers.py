@@ -10,11 +10,14 @@ from __future__ import annotations
 from heapq import heapify, heappop, heappush
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 NS_PER_TICK: Final = 1_000_000
 NEVER: Final = 1 << 61
 _SPARE_BUCKETS: Final = 64
 
 
+@mypyc_attr(weakrefs=True)
 class Entry:
     """Something that waits for a tick. `_expire` and `_shut_down` say whether the caller must call `_run`."""
 

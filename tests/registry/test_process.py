@@ -1,0 +1,67 @@
+"""Imports, forks and exits, each in an interpreter of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+
+def output(program):
+    done = subprocess.run(
+        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(program)],
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.splitlines()
+
+
+def test_importing_starts_no_thread_and_loads_no_extra():
+    assert output("""
+        import sys, threading, taskreg
+        taskreg.TaskRegistry()
+        extras = "flatbuffers nats psycopg pebble rich prometheus_client cronsim sqlite3 taskreg.jobs taskreg.cluster"
+        print(threading.active_count(), [name for name in extras.split() if name in sys.modules])
+    """) == ["1 []"]
+
+
+def test_exit_closes_the_registry():
+    assert output("""
+        import taskreg
+        taskreg.TaskRegistry().schedule_once("x", 1, on_completion=lambda error, _: print(error.name), timeout=3600)
+    """) == ["SHUTDOWN"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_finds_the_registry_empty_and_usable():
+    lines = output("""
+        import asyncio, os, sys, threading, taskreg
+        tasks = taskreg.TaskRegistry()
+        inherited = tasks.schedule_once("x", 1, on_completion=lambda error, _: print("ended", error), timeout=3600)
+        stop = threading.Event()
+
+        def keep_the_lock_busy():
+            while not stop.is_set():
+                tasks.schedule_delayed(0, int).cancel()
+
+        async def use():
+            task = tasks.collect("y", 0.001)
+            await task
+            return task.id
+
+        threading.Thread(target=keep_the_lock_busy).start()
+        for _ in range(10):
+            if os.fork() == 0:
+                assert tasks.stats().pending == 0 and not tasks.process_response("x", None) and not inherited.cancel()
+                assert tasks.collect("y", 0.001).result() == []
+                print(asyncio.run(use()), flush=True)
+                sys.exit()
+            assert os.wait()[1] == 0
+        stop.set()
+        print(asyncio.run(use()))
+        tasks.process_response("x", None)
+    """)
+    assert len(set(lines[:-1])) == 11 and lines[-1] == "ended None"

@@ -1,0 +1,137 @@
+import asyncio
+from datetime import timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from taskreg import ErrorCode, RetryBudget, RetryPolicy, TaskError, TaskTimeout
+
+DOUBLING = RetryPolicy(attempts=4, initial=1, jitter=0)
+
+
+def failing(clock, times, failures=99, error=OSError):
+    def attempt():
+        times.append(clock.time())
+        if len(times) <= failures:
+            raise error(f"failure {len(times)}")
+        return "value"
+
+    return attempt
+
+
+def test_it_backs_off_until_an_attempt_succeeds(tasks, clock):
+    times = []
+    task = tasks.schedule_retry(failing(clock, times, 3), DOUBLING)
+    assert tasks.stats().pending == 1
+    clock.run()
+    assert (times, task.result()) == ([0, 1, 3, 7], "value")
+
+
+@pytest.mark.parametrize(
+    ("policy", "timeout", "made", "code"),
+    [
+        (DOUBLING, None, 4, ErrorCode.FAILED),
+        (DOUBLING, 2, 2, ErrorCode.TIMED_OUT),
+        (RetryPolicy(on=(KeyError, ValueError)), None, 1, ErrorCode.FAILED),
+        (RetryPolicy(attempts=None, budget=RetryBudget(0, 2)), None, 3, ErrorCode.FAILED),
+    ],
+)
+def test_the_last_failure_is_the_cause(tasks, clock, policy, timeout, made, code):
+    times = []
+    task = tasks.schedule_retry(failing(clock, times), policy, timeout=timeout)
+    clock.advance(100)
+    with pytest.raises(TaskError, match=f"{made} attempt") as caught:
+        task.result()
+    assert (len(times), caught.value.code, str(caught.value.__cause__)) == (made, code, f"failure {made}")
+
+
+def test_an_attempt_may_be_a_task(tasks, clock):
+    task = tasks.schedule_retry(lambda: tasks.schedule_once("x", 1, timeout=1), DOUBLING)
+    clock.advance(2.5)
+    tasks.process_response("x", "ack")
+    assert task.result() == ["ack"]
+
+
+def test_a_failed_inner_task_is_the_cause(tasks, clock):
+    task = tasks.schedule_retry(lambda: tasks.schedule_once("x", 1), RetryPolicy(attempts=1))
+    clock.run()
+    with pytest.raises(TaskError) as caught:
+        task.result()
+    assert isinstance(caught.value.__cause__, TaskTimeout)
+
+
+@pytest.mark.parametrize("ending", ["cancel", "timeout", "close"])
+def test_ending_it_cancels_the_attempt_under_way(tasks, clock, ending):
+    inner = tasks.schedule_once("x", 1)
+    task = tasks.schedule_retry(lambda: inner, DOUBLING, timeout=1 if ending == "timeout" else None)
+    {"cancel": task.cancel, "timeout": lambda: clock.advance(1), "close": tasks.close}[ending]()
+    assert task.done() and inner.done() and clock.poll() is None
+
+
+def test_a_coroutine_attempt_is_retried_and_can_be_cancelled(tasks, clock):
+    seen = []
+
+    async def attempt():
+        seen.append("began")
+        if len(seen) == 1:
+            raise OSError
+        try:
+            await asyncio.Event().wait()
+        finally:
+            seen.append("cancelled")
+
+    async def main():
+        task = tasks.schedule_retry(attempt, DOUBLING)
+        while len(seen) < 2:
+            await asyncio.sleep(0)
+            clock.advance(1)
+        task.cancel()
+        await tasks.drain()
+
+    asyncio.run(main())
+    assert seen == ["began", "began", "cancelled"]
+
+
+def test_a_coroutine_attempt_with_no_loop_fails_at_once(tasks, errors):
+    task = tasks.schedule_retry(lambda: asyncio.sleep(0), DOUBLING)
+    assert task.error is ErrorCode.FAILED and isinstance(errors.pop(), TypeError)
+
+
+def test_a_budget_holds_retries_to_a_share_of_traffic(tasks, clock):
+    times = []
+    policy = RetryPolicy(attempts=5, budget=RetryBudget(ratio=0.1, burst=3))
+    for _ in range(1000):
+        tasks.schedule_retry(failing(clock, times, 10**9), policy)
+        clock.run()
+    assert 1100 <= len(times) <= 1103
+
+
+@given(st.integers(1, 10**6), st.floats(0, 100), st.floats(1, 10), st.floats(0, 100), st.floats(0, 1))
+def test_a_delay_is_never_above_the_maximum(n, initial, multiplier, maximum, jitter):
+    policy = RetryPolicy(None, initial, multiplier, maximum, jitter)
+    assert 0 <= policy.delay(n) <= maximum
+
+
+def test_jitter_spreads_waits_at_the_maximum_too():
+    policy = RetryPolicy(initial=timedelta(seconds=1), maximum=10)
+    first, last = ({policy.delay(n) for _ in range(100)} for n in (1, 50))
+    assert len(first) == len(last) == 100
+    assert 0.8 <= min(first) < 1 < max(first) <= 1.2 and min(last) >= 8
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"attempts": 0},
+        {"initial": -1},
+        {"maximum": float("nan")},
+        {"multiplier": 0.5},
+        {"jitter": 2},
+        {"on": OSError()},
+        {"budget": 1},
+    ],
+)
+def test_a_bad_policy_names_its_field(keywords):
+    with pytest.raises((TypeError, ValueError), match=next(iter(keywords))):
+        RetryPolicy(**keywords)

@@ -1,0 +1,218 @@
+import concurrent.futures
+import gc
+import random
+import sys
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from taskreg import ErrorCode, ManualDriver, RetryPolicy, TaskRegistry, TaskTimeout, ThreadDriver, majority
+
+
+@pytest.fixture
+def tasks(errors):
+    with TaskRegistry(on_error=errors.append) as registry:
+        yield registry
+
+
+@pytest.fixture
+def race():
+    """Runs functions at once, switching between them as often as the interpreter can."""
+
+    def race(*functions):
+        start = threading.Barrier(len(functions))
+        with concurrent.futures.ThreadPoolExecutor(len(functions)) as pool:
+            racers = [pool.submit(lambda function: (start.wait(), function())[1], each) for each in functions]
+            return [racer.result() for racer in racers]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield race
+    sys.setswitchinterval(interval)
+
+
+def timer_thread(tasks):
+    found = concurrent.futures.Future()
+    tasks.schedule_delayed(0, lambda: found.set_result(threading.current_thread()))
+    assert tasks.join(30)
+    return found.result()
+
+
+def test_timeouts_fire_with_no_loop_and_no_start_call(tasks):
+    tasks.schedule_delayed(100 * 365 * 24 * 3600, print)
+    with pytest.raises(TaskTimeout):
+        tasks.schedule_once("x", 1, timeout=0.001).result()
+
+
+def test_a_result_that_gives_up_leaves_the_task_pending(tasks):
+    task = tasks.schedule_once("x", 1)
+    with pytest.raises(TimeoutError) as caught:
+        task.result(0.001)
+    assert not isinstance(caught.value, TaskTimeout) and not tasks.join(0.001)
+    tasks.process_response("x", "ack")
+    assert task.result() == ["ack"]
+
+
+def test_as_future_in_a_thread_is_a_concurrent_future(tasks):
+    answered, abandoned = tasks.schedule_once("x", 1), tasks.schedule_once("y", 1)
+    futures = [answered.as_future(), abandoned.as_future()]
+    tasks.schedule_delayed(0, tasks.process_response, "x", "ack")
+    futures[1].cancel()
+    assert not concurrent.futures.wait(futures, 30).not_done
+    assert futures[0].result() == ["ack"] and abandoned.cancelled()
+
+
+def test_blocking_that_could_never_return_raises(tasks, errors):
+    task = tasks.schedule_once("x", 1, on_response=lambda *_: task.result())
+    tasks.process_response("x", None)
+    other = tasks.schedule_once("y", 1)
+    tasks.schedule_delayed(0, other.result)
+    tasks.schedule_delayed(0, other.cancel)
+    assert tasks.join(30)
+    assert [type(errors.pop()) for _ in range(2)] == [RuntimeError] * 2
+
+
+def test_the_timer_thread_survives_an_exit(tasks, errors):
+    tasks.schedule_delayed(0, sys.exit)
+    assert timer_thread(tasks).daemon
+    assert isinstance(errors.pop(), SystemExit)
+
+
+def test_closing_ends_the_thread(tasks):
+    thread = timer_thread(tasks)
+    tasks.schedule_delayed(3600, print)
+    tasks.close()
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+def test_a_dropped_registry_fires_what_is_pending_and_then_ends_its_thread():
+    tasks = TaskRegistry()
+    thread = timer_thread(tasks)
+    tasks.schedule_delayed(3600, print).cancel()
+    task = tasks.schedule_once("x", 1, timeout=0.02)
+    del tasks
+    gc.collect()
+    thread.join(30)
+    assert not thread.is_alive() and task.error is ErrorCode.TIMED_OUT
+
+
+def test_a_thread_driver_serves_one_registry():
+    driver = ThreadDriver()
+    TaskRegistry(driver=driver)
+    with pytest.raises(ValueError, match="another registry"):
+        TaskRegistry(driver=driver)
+
+
+def test_a_manual_driver_fires_only_when_asked_and_wakes_for_other_threads():
+    driver = ManualDriver()
+    tasks = TaskRegistry(driver=driver)
+    fired = []
+    tasks.schedule_delayed(-1, fired.append, "now")
+    tasks.schedule_once("x", 1, timeout=3600)
+    assert fired == []
+    assert 3500 < driver.poll() <= 3600.001 and fired == ["now"]
+    responder = threading.Thread(target=tasks.process_response, args=("x", None))
+    tasks.schedule_delayed(0, responder.start)
+    driver.run()
+    responder.join()
+    assert (tasks.stats().completed, driver.poll()) == (1, None)
+
+
+@pytest.mark.parametrize("style", ["plain", "counting", "quorum"])
+def test_two_threads_deliver_the_last_two_acks_together(tasks, race, style):
+    ended = []
+
+    def count(message, current):
+        current += 1
+
+    for tid in range(3000):
+        if style == "quorum":
+            tasks.schedule_quorum(tid, majority(["a", "b"]), on_completion=lambda *end: ended.append(end), timeout=3600)
+        else:
+            tasks.schedule_once(
+                tid, 2, None, count if style == "counting" else None, lambda *end: ended.append(end), 3600
+            )
+
+    def acks(sender):
+        return lambda: sum(tasks.process_response(tid, None, sender=sender) for tid in range(3000))
+
+    assert sum(race(acks("a"), acks("b"), acks("a"))) == 6000
+    assert ended == [(None, 2)] * 3000
+
+
+def test_whatever_races_each_task_ends_once_and_its_callbacks_never_overlap(tasks, race):
+    ended, inside, overlaps = [], set(), []
+    handles = []
+
+    def alone(tid, note=None):
+        def callback(*args):
+            if tid in inside:
+                overlaps.append(tid)
+            inside.add(tid)
+            time.sleep(0)
+            if note is not None:
+                note.append(tid)
+            inside.discard(tid)
+
+        return callback
+
+    def schedule():
+        for tid in range(1500):
+            call, done = alone(tid), alone(tid, ended)
+            if tid % 2:
+                task = tasks.schedule_once(tid, 2, call, call, done, 0.002)
+            else:
+                task = tasks.schedule_quorum(
+                    tid, majority(list("abc")), send=call, retry=RetryPolicy(initial=0.001), on_answer=call,
+                    on_completion=done, timeout=0.003,
+                )  # fmt: skip
+            handles.append(task)
+
+    def meddle(seed):
+        chance = random.Random(seed)
+        while len(handles) < 1500:
+            if handles:
+                tid = max(0, len(handles) - chance.randint(1, 4))
+                tasks.process_response(tid, None, sender=chance.choice("abc"), ok=chance.random() < 0.7)
+                if chance.random() < 0.02:
+                    handles[tid].cancel()
+
+    race(schedule, lambda: meddle(1), lambda: meddle(2))
+    assert tasks.join(60)
+    stats = tasks.stats()
+    assert overlaps == [] and Counter(ended) == Counter(range(1500))
+    assert stats.completed + stats.timed_out + stats.cancelled + stats.failed == 1500
+
+
+def test_true_from_cancel_means_that_a_timer_does_not_run(tasks, race):
+    ran = []
+
+    def churn(base):
+        timers = ((number, tasks.schedule_delayed(0, ran.append, number)) for number in range(base, base + 3000))
+        return [number for number, timer in timers if time.sleep(0) or not timer.cancel()]
+
+    first, second = race(lambda: churn(0), lambda: churn(3000))
+    assert tasks.join(60) and sorted(ran) == first + second
+
+
+def test_close_racing_with_scheduling_loses_no_task(tasks, race):
+    ended = []
+
+    def schedule():
+        made = 0
+        with pytest.raises(Exception, match="closed"):
+            while True:
+                tasks.schedule_once(made, 1, on_completion=lambda *end: ended.append(end), timeout=3600)
+                made += 1
+        return made
+
+    def close():
+        while tasks.stats().pending < 500:
+            pass
+        tasks.close()
+        return 0
+
+    assert sum(race(schedule, schedule, close)) == len(ended)

@@ -8,7 +8,9 @@ import uuid
 
 import pytest
 
+from taskreg import TaskRegistry
 from taskreg.errors import ProtocolError
+from taskreg.testing import VirtualClock
 from taskreg.wire import Kind, Message
 
 FULL = Message(
@@ -98,3 +100,15 @@ def test_a_vtable_before_the_start_is_refused(link):
 def test_a_string_must_be_strict_utf8(text):
     with pytest.raises(ProtocolError, match="UTF-8"):
         Message.decode(FULL.encode().replace(b"node", text))
+
+
+def test_a_malformed_frame_completes_no_task():
+    frame = Message(FULL.raw_id, sender="a", payload=b"1234").encode()
+    negative_offset = frame[:28] + struct.pack("<i", 32) + frame[32:]
+    malformed = [bytes(len(frame)), negative_offset, *(frame[:size] for size in range(len(frame)))]
+    with TaskRegistry(driver=VirtualClock()) as tasks:
+        task = tasks.schedule_once(FULL.transaction_id, 1)
+        assert not any(tasks.process_frame(data) for data in malformed)
+        assert (task.done(), tasks.stats().malformed) == (False, len(malformed))
+        assert tasks.process_frame(frame)
+        assert task.done()

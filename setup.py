@@ -12,8 +12,8 @@ MARK = "# Compiled by mypyc."
 
 
 def extensions():
-    # An editable install stays interpreted: a stale extension would hide edits.
-    if os.environ.get("TASKREG_PURE") == "1" or "editable_wheel" in sys.argv:
+    # Metadata and sdists need no compiler. An editable install gets none: a stale extension would hide edits.
+    if os.environ.get("TASKREG_PURE") == "1" or not {"bdist_wheel", "build", "build_ext"} & set(sys.argv):
         return []
     from mypyc.build import mypycify
 

@@ -1,22 +1,15 @@
 """Imports, forks and exits, each in an interpreter of its own."""
 
 import os
-import subprocess
-import sys
 import textwrap
 
 import pytest
+from programs import output_of
 
 
 def output(program):
-    done = subprocess.run(
-        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(program)],
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.splitlines()
+    # Python 3.12 warns of a fork in a process with threads, which is what one test is about.
+    return output_of("-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(program))
 
 
 def test_importing_starts_no_thread_and_loads_no_extra():

@@ -1,0 +1,47 @@
+# Each target sets up the virtual environment that it needs. BUILD=pure leaves the hot modules uncompiled.
+PYTHON ?= python3
+BUILD ?= compiled
+VENV ?= .venv-$(BUILD)
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+SOURCES := $(shell find taskreg -name '*.py') setup.py pyproject.toml
+BENCHMARKS ?= registry wire interfaces purgatory cluster jobs durable
+
+export TASKREG_PURE := $(if $(filter pure,$(BUILD)),1,0)
+
+.PHONY: demo test lint bench simulate soak fuzz bindings clean
+
+demo: $(VENV)/installed
+	$(BIN)/taskreg demo
+
+# From tests/, so that it is the installed package that is imported, also by the programs that tests start.
+test: $(VENV)/installed $(VENV)/extra-test
+	cd tests && $(BIN)/pytest -q $(ARGS)
+
+lint: $(VENV)/extra-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict taskreg
+
+bench: $(VENV)/installed $(VENV)/extra-bench
+	cd benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit; done
+
+soak: $(VENV)/installed $(VENV)/extra-test
+	cd benchmarks && $(BIN)/python soak.py $(ARGS)
+
+clean:
+	rm -rf .venv-* build dist taskreg.egg-info
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+# setuptools would reuse what an earlier build left, deleted modules included.
+$(VENV)/installed: $(SOURCES) | $(VENV)/pyvenv.cfg
+	rm -rf build
+	$(PIP) .
+	touch $@
+
+# The installed package knows its extras, so it is not built again for them.
+$(VENV)/extra-%: pyproject.toml | $(VENV)/installed
+	cd $(VENV) && $(PIP) 'taskreg[$*]'
+	touch $@

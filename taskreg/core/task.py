@@ -155,10 +155,13 @@ class Task(Route, Generic[T]):
         if self._state == PENDING:
             waiter = LoopWaiter(self._hub)
             if self._watch(waiter):
+                future = waiter.future
                 try:
-                    yield from waiter.future
+                    # What `await future` does, without an iterator for the collector to visit meanwhile.
+                    future._asyncio_future_blocking = True
+                    yield future
                 except BaseException:
-                    self._future_done(waiter, waiter.future)
+                    self._future_done(waiter, future)
                     raise
         return self._outcome()
 

@@ -8,13 +8,15 @@ leaves empty are swept once they outnumber the entries. The caller holds the hub
 from __future__ import annotations
 
 from heapq import heapify, heappop, heappush
-from typing import Final
+from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
 NS_PER_TICK: Final = 1_000_000
 NEVER: Final = 1 << 61
-_SPARE_BUCKETS: Final = 64
+_SPARE_BUCKETS: Final = 256
+_heappush: Final[Any] = heappush
+_heappop: Final[Any] = heappop
 
 
 @mypyc_attr(weakrefs=True)
@@ -53,6 +55,9 @@ class TimerHeap:
         # Equal timeouts land in one bucket, so the last one used is usually the next.
         self._recent_tick = -1
         self._recent = Entry()
+        # Likewise the bucket that is firing.
+        self._front_tick = -1
+        self._front = self._recent
 
     def add(self, entry: Entry, tick: int) -> None:
         if tick != self._recent_tick:
@@ -86,10 +91,13 @@ class TimerHeap:
         ticks = self._ticks
         while ticks:
             tick = ticks[0]
-            head = self._buckets[tick]
+            if tick != self._front_tick:
+                self._front = self._buckets[tick]
+                self._front_tick = tick
+            head = self._front
             if head._later is not head:
                 return tick
-            heappop(ticks)
+            _heappop(ticks)
             del self._buckets[tick]
             self._retire(head)
         return NEVER
@@ -98,7 +106,7 @@ class TimerHeap:
         first = self.next_tick()
         if first > tick:
             return None
-        entry = self._buckets[first]._later
+        entry = self._front._later
         assert entry is not None
         self.remove(entry)
         return entry
@@ -121,7 +129,7 @@ class TimerHeap:
             head._earlier = head
             head._later = head
             self._buckets[tick] = head
-            heappush(self._ticks, tick)
+            _heappush(self._ticks, tick)
         return head
 
     def _retire(self, head: Entry) -> None:
@@ -130,6 +138,8 @@ class TimerHeap:
         head._later = None
         if head is self._recent:
             self._recent_tick = -1
+        if head is self._front:
+            self._front_tick = -1
 
     def _sweep(self) -> None:
         occupied: dict[int, Entry] = {}

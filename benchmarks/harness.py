@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import statistics
+import sys
 import time
 
 import taskreg
@@ -11,6 +12,15 @@ import taskreg
 BUILD = "compiled" if taskreg.COMPILED else "pure"
 # Every row is also appended here, as a line of JSON, for the chart.
 RESULTS = os.environ.get("TASKREG_BENCH_RESULTS")
+
+
+def run_sections(*sections):
+    """Run the functions that the command line names, or all of them."""
+    known = {section.__name__: section for section in sections}
+    if unknown := set(sys.argv[1:]) - set(known):
+        sys.exit(f"no section {', '.join(unknown)}: choose from {', '.join(known)}")
+    for name in sys.argv[1:] or known:
+        known[name]()
 
 
 def heading(text):

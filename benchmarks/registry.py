@@ -7,10 +7,10 @@ import tracemalloc
 import uuid
 
 import uvloop
-from harness import BUILD, Stopwatch, heading, medians, row
+from harness import Stopwatch, heading, medians, row, run_sections
 from peers import HandRolled, HandRolledAwait
 
-from taskreg import Message, TaskRegistry
+from taskreg import COMPILED, Message, TaskRegistry
 
 IN_FLIGHT = 100
 ACK = Message(uuid.uuid4(), sender="a")
@@ -86,7 +86,7 @@ def timer_call(ours):
     return registry().schedule_delayed if ours else asyncio.get_running_loop().call_later
 
 
-async def cancelled_timers(ours, delays=(10,) * IN_FLIGHT, rounds=500):
+async def cancelled_timers(ours, delays, rounds):
     later = timer_call(ours)
     with Stopwatch(rounds * len(delays)) as watch:
         for _ in range(rounds):
@@ -119,26 +119,37 @@ async def bytes_per_task(make_table, work):
     return size / len(work)
 
 
-def main():
-    heading("The registry")
-    compiled = BUILD == "compiled"
-    work = batches()
+def compare(work, peer_name, ours, peer, *, goal=None, pure_goal=None, unit="us", rounds=7):
+    """One row from two coroutine calls, each given as `(function, *args)` and run on a new uvloop."""
+    figures = medians(on_uvloop(*ours), on_uvloop(*peer), rounds=rounds)
+    row(work, *figures, peer_name, unit=unit, goal=goal if COMPILED else pure_goal)
 
-    def compare(name, peer_name, goal, ours, peer, unit="us", rounds=11):
-        row(name, *medians(ours, peer, rounds=rounds), peer_name, unit=unit, goal=goal if compiled else None)
 
-    ours, peer = medians(on_uvloop(quorums, registry, work), on_uvloop(quorums, hand_rolled, work), rounds=11)
-    row("3-of-5 quorum, callbacks", ours, peer, "HandRolled", goal=2 if compiled else 0.8)
-    for name, peer_name, goal, measure, *args in [
-        ("3-of-5 quorum, awaited", "HandRolledAwait", 2, awaited, work),
-        ("schedule and cancel a timer", "uvloop call_later", 2, cancelled_timers),
-        ("schedule and fire a timer, CPU time", "uvloop call_later", 4, fired_timers),
-    ]:
-        compare(name, peer_name, goal, on_uvloop(measure, True, *args), on_uvloop(measure, False, *args))
-    [pending] = batches(1, in_flight=100_000)
-    ours, peer = (on_uvloop(bytes_per_task, table, pending) for table in (registry, hand_rolled))
-    compare("memory of a pending 5-ID task", "HandRolled", 2, ours, peer, "bytes", 1)
+def quorum_rows():
+    heading("The registry: 3-of-5 quorums, UUID IDs")
+    for in_flight, count in ((100, 100), (10_000, 3)):
+        work = batches(count, in_flight=in_flight)
+        ours, peer = (quorums, registry, work), (quorums, hand_rolled, work)
+        compare(f"callbacks, {in_flight:,} in flight", "HandRolled", ours, peer, goal=2, pure_goal=0.8, rounds=11)
+        ours, peer = (awaited, True, work), (awaited, False, work)
+        compare(f"awaited, {in_flight:,} in flight", "HandRolledAwait", ours, peer, goal=2, rounds=11)
+
+
+def timer_rows():
+    heading("The registry: timers")
+    for pending, rounds in ((100, 500), (100_000, 1)):
+        ours, peer = ((cancelled_timers, side, (10,) * pending, rounds) for side in (True, False))
+        compare(f"schedule and cancel, {pending:,} pending", "uvloop call_later", ours, peer, goal=2, rounds=11)
+    ours, peer = (fired_timers, True), (fired_timers, False)
+    compare("schedule and fire 100,000, CPU time", "uvloop call_later", ours, peer, goal=4)
+
+
+def memory_rows():
+    heading("The registry: memory")
+    [work] = batches(1, in_flight=100_000)
+    ours, peer = (bytes_per_task, registry, work), (bytes_per_task, hand_rolled, work)
+    compare("a pending 5-ID task, of 100,000", "HandRolled", ours, peer, goal=2, unit="bytes", rounds=1)
 
 
 if __name__ == "__main__":
-    main()
+    run_sections(quorum_rows, timer_rows, memory_rows)

@@ -1,0 +1,101 @@
+"""The workload that Kafka published for its request purgatory, on one event loop.
+
+1,000,000 requests arrive at random, each with a 200 ms timeout and a log-normal completion time. A rate is held
+if 99% of the timeouts fire within 10 ms of when they should, counted from the planned arrival, so that falling
+behind shows as lateness.
+"""
+
+import asyncio
+import gc
+import math
+import statistics
+import time
+from array import array
+from functools import partial
+
+import numpy
+import uvloop
+from harness import heading, percentile, row, run_sections
+from registry import ACK, hand_rolled, registry
+
+from taskreg import COMPILED
+
+REQUESTS = 1_000_000
+TIMEOUT = 0.2
+MOST_LATENESS = 0.010
+EVENTS_PER_TURN = 500
+
+
+def plan(rate, median, upper_quartile):
+    """Events in order of time (a request's number, or its complement for the answer), and the arrivals."""
+    chance = numpy.random.default_rng(0)
+    spread = math.log(upper_quartile / median) / statistics.NormalDist().inv_cdf(0.75)
+    arrivals = numpy.cumsum(chance.exponential(1 / rate, REQUESTS))
+    takes = chance.lognormal(math.log(median), spread, REQUESTS)
+    numbers, answered = numpy.arange(REQUESTS), takes < TIMEOUT
+    times = numpy.concatenate([arrivals, (arrivals + takes)[answered]])
+    events = numpy.concatenate([numbers, ~numbers[answered]])
+    order = numpy.argsort(times, kind="stable")
+    return times[order], array("q", events[order].tobytes()), array("d", arrivals.tobytes())
+
+
+async def lateness(make_table, times, events, arrivals):
+    table = make_table()
+    late = array("d")
+    ended = 0
+
+    def done(number, error, received):
+        nonlocal ended
+        ended += 1
+        if error:
+            late.append(time.monotonic() - began - arrivals[number] - TIMEOUT)
+
+    began = time.monotonic()
+    position = 0
+    while ended < REQUESTS:
+        due = min(int(times.searchsorted(time.monotonic() - began)), position + EVENTS_PER_TURN)
+        for event in events[position:due]:
+            if event >= 0:
+                table.schedule_once([event], 1, None, None, partial(done, event), TIMEOUT)
+            else:
+                table.process_response(~event, ACK)
+        await asyncio.sleep(0 if due - position == EVENTS_PER_TURN else 0.001)
+        position = due
+    return percentile(late, 0.99)
+
+
+def highest_rate(make_table, median, upper_quartile):
+    def holds(rate):
+        schedule = plan(rate, median, upper_quartile)
+        gc.collect()
+        return uvloop.run(lateness(make_table, *schedule)) < MOST_LATENESS
+
+    failed = 3_200_000
+    while not holds(failed / 2):
+        failed /= 2
+        if failed < 50_000:
+            raise SystemExit("not even 25,000 a second is held: is the machine busy?")
+    held = failed / 2
+    for _ in range(3):
+        middle = math.sqrt(held * failed)
+        held, failed = (middle, failed) if holds(middle) else (held, middle)
+    return held
+
+
+def measure(median, upper_quartile):
+    heading("Request purgatory: the highest rate with p99 timeout lateness under 10 ms")
+    rates = [highest_rate(table, median / 1000, upper_quartile / 1000) for table in (registry, hand_rolled)]
+    name = f"purgatory, p50/p75 of {median}/{upper_quartile} ms"
+    row(name, *rates, "HandRolled", unit="/s", goal=2 if COMPILED else None)
+
+
+def few_time_out():
+    measure(20, 60)
+
+
+def half_time_out():
+    measure(200, 400)
+
+
+if __name__ == "__main__":
+    run_sections(few_time_out, half_time_out)

@@ -67,6 +67,9 @@ def _listed(words: Iterable[str]) -> str:
 def _reason(message: object) -> str:
     body = message
     if isinstance(message, Message):
+        # A refusal whose body is taken gives its reason on the action's second line.
+        if reason := message.action.partition("\n")[2]:
+            return reason
         try:
             body = message.body
         except ProtocolError:

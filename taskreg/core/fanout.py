@@ -150,6 +150,12 @@ class Fanout(Event):
         else:
             self.task._give_up_on(node, error)
 
+    def latest_failed(self, node: object, error: BaseException) -> None:
+        if self.stopped:
+            self.task._give_up_on(node, error)
+        else:
+            self._sent(node, self._sends.get(node, 0), None, error)
+
     def last_failure(self) -> BaseException | None:
         return next(reversed(self._failures.values()), None)
 

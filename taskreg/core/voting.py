@@ -25,7 +25,7 @@ from taskreg.core.fanout import Fanout
 from taskreg.core.hub import Hub
 from taskreg.core.ids import id_key
 from taskreg.core.quorum import Quorum
-from taskreg.core.router import MUST_RUN, NAMELESS, REPEAT, TAKEN, Route
+from taskreg.core.router import MUST_RUN, NAMELESS, REPEAT, TAKEN, Route, Shared
 from taskreg.core.task import (
     CANCELLED,
     FAILED,
@@ -56,9 +56,14 @@ class Listener(Route):
         self.hub.unroute(self, self.keys)
         self.weak = None
 
-    def hold(self) -> QuorumTask | None:
+    def peek(self) -> QuorumTask | None:
         if self.task is None and self.weak is not None:
-            self.task = self.weak()
+            task: QuorumTask | None = self.weak()
+            return task
+        return self.task
+
+    def hold(self) -> QuorumTask | None:
+        self.task = self.peek()
         return self.task
 
     def loosen(self, task: QuorumTask) -> None:
@@ -233,6 +238,14 @@ class QuorumTask(Task[list[Any]]):
         if must_run:
             self._run()
 
+    def _send_failed(self, node: object, error: BaseException) -> None:
+        """The latest send to `node` turned out to be lost: a no, unless it will be sent again. Takes the lock."""
+        fanout = self._fanout
+        if fanout is None or fanout.retry is None:
+            self._give_up_on(node, error)
+        else:
+            self._deliver(Call(fanout.latest_failed, (node, error)))
+
     def _count(self, node: object, yes: bool) -> bool:
         ballot = self._ballot
         if self._state != PENDING:
@@ -364,9 +377,18 @@ def prepare_quorum(
     on_completion: object,
 ) -> QuorumTask:
     """A checked task, which `_start` registers."""
+    task = QuorumTask(hub, id_key(tid), checked_quorum(quorum), on_completion)
+    equip(task, send, retry, hedge, accept, on_answer)
+    return task
+
+
+def checked_quorum(quorum: object) -> Quorum:
     if not isinstance(quorum, Quorum):
         raise TypeError(f"quorum must be a Quorum, such as majority(nodes), not {type(quorum).__name__}")
-    task = QuorumTask(hub, id_key(tid), quorum, on_completion)
+    return quorum
+
+
+def equip(task: QuorumTask, send: object, retry: object, hedge: object, accept: object, on_answer: object) -> None:
     if accept is not None:
         require_callable(accept, "accept")
         task._accept = accept
@@ -376,18 +398,18 @@ def prepare_quorum(
     if send is None:
         if retry is not None or hedge is not None:
             raise ValueError("retry and hedge need send, which is what they call")
-        return task
+        return
     require_callable(send, "send")
     if retry is not None and not isinstance(retry, RetryPolicy):
         raise TypeError(f"retry must be a RetryPolicy, not {type(retry).__name__}")
     interval = 0.0
     if hedge is not None:
         interval = positive_nanoseconds(hedge, "hedge") / NS_PER_SECOND
+        quorum = task._ballot.quorum
         task._unasked = dict.fromkeys(quorum._members)
         for node in quorum._fewest_winners():
             del task._unasked[node]
     task._fanout = Fanout(task, send, retry, interval)
-    return task
 
 
 def start_quorum(task: QuorumTask, timeout: object) -> QuorumTask:
@@ -395,10 +417,21 @@ def start_quorum(task: QuorumTask, timeout: object) -> QuorumTask:
     return task
 
 
+def listening(hub: Hub, key: object = None) -> list[QuorumTask]:
+    """The quorums that still listen for `key`, or for any key."""
+    with hub.lock:
+        entries: list[Any]
+        if key is None:
+            entries = hub.timers.entries()
+        else:
+            found = hub.router.table.get(key)
+            entries = list(found.routes) if isinstance(found, Shared) else [found]
+        tasks = [entry.peek() for entry in entries if isinstance(entry, Listener)]
+    return [task for task in tasks if task is not None]
+
+
 def node_down(hub: Hub, node: Hashable) -> None:
     hash(node)
-    with hub.lock:
-        tasks = [entry.task for entry in hub.timers.entries() if isinstance(entry, Listener)]
-    for task in tasks:
-        if task is not None and task._state == PENDING:
+    for task in listening(hub):
+        if task._state == PENDING:
             task._give_up_on(node, None)

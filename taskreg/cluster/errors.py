@@ -1,0 +1,22 @@
+"""The cluster's own exceptions."""
+
+from __future__ import annotations
+
+from taskreg.errors import RegistryClosed, TaskregError
+
+
+class Refuse(TaskregError):
+    """Raised by a handler to vote no. The reply's body is `body`, or the reason if there is none."""
+
+    def __init__(self, reason: str = "", body: object = None) -> None:
+        super().__init__(reason)
+        self.reason = str(reason)
+        self.body = body
+
+
+class NodeClosed(RegistryClosed, RuntimeError):
+    """A request was made of a node that is not running."""
+
+
+class MessageTooLarge(TaskregError, ValueError):
+    """A message is larger than the transport carries."""

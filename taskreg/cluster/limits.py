@@ -1,0 +1,34 @@
+"""The bounds on all that a node holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from taskreg.core.checks import whole_number
+from taskreg.wire.framing import MAX_FRAME_SIZE
+
+# Room for any answer that the node makes up itself.
+_SMALLEST_FRAME_LIMIT = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Pass one to `Node(limits=...)`."""
+
+    frame_bytes: int = MAX_FRAME_SIZE
+    """The largest message, in either direction."""
+    queue_bytes: int = 64 * 2**20
+    """What may wait to be written to one peer, or back to one caller."""
+    handlers: int = 10_000
+    """Handlers that have begun and not ended, or that wait for a thread."""
+    threads: int = 32
+    """The pool that runs `thread=True` handlers."""
+    replay_bytes: int = 512 * 2**20
+    """The replay cache, bookkeeping included."""
+    silence: int = 5
+    """Whole seconds for which pings may go unanswered before a peer, or the broker, counts as lost."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            least = _SMALLEST_FRAME_LIMIT if field.name == "frame_bytes" else 1
+            object.__setattr__(self, field.name, whole_number(getattr(self, field.name), field.name, least))

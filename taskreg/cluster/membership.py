@@ -1,0 +1,44 @@
+"""Whom a node may ask. Safe from any thread: a running node follows it on its own loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from taskreg.cluster.names import checked_name
+from taskreg.cluster.transport import Transport
+
+
+class Membership:
+    def __init__(self, own_name: str, transport: Transport, peers: Mapping[str, str | None] | Iterable[str] | None):
+        self.urls: dict[str, str] = {}
+        self._own_name = own_name
+        self._transport = transport
+        # With no list and no need for addresses, any name is a peer until it is removed.
+        self._is_open = peers is None and transport.routes_by_name
+        self._removed: set[str] = set()
+        if isinstance(peers, str | bytes):
+            raise TypeError("peers must map names to URLs, or list names, and not be one string")
+        for name in peers or ():
+            self.add(name, peers[name] if isinstance(peers, Mapping) else None)
+
+    def add(self, name: str, url: str | None) -> None:
+        # So that every node can be given the same list.
+        if checked_name(name) != self._own_name:
+            self.urls[checked_name(name)] = self._transport.peer_url(name, url)
+            self._removed.discard(name)
+
+    def remove(self, name: str) -> None:
+        if self._is_open:
+            self._removed.add(checked_name(name))
+        elif name not in self.urls:
+            raise self._unknown(name)
+        self.urls.pop(name, None)
+
+    def admit(self, name: object) -> None:
+        """A quorum names somebody who is not a peer yet."""
+        if not self._is_open or not isinstance(name, str) or name in self._removed:
+            raise self._unknown(name)
+        self.add(name, None)
+
+    def _unknown(self, name: object) -> ValueError:
+        return ValueError(f"{name!r} is unknown to node {self._own_name}: it is not among its peers")

@@ -1,0 +1,32 @@
+"""The names and constants of `protocol/cluster.md`."""
+
+from __future__ import annotations
+
+import re
+from typing import Final
+
+PING: Final = "taskreg.ping"
+PING_ID: Final = bytes(16)
+# The action that is being released follows on the second line.
+RELEASE: Final = "taskreg.release\n"
+LONGEST_NAME: Final = 255
+
+_NAME: Final = re.compile(r"[A-Za-z0-9_-]+")
+
+
+def checked_name(name: object, what: str = "a node's name") -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a str, not {type(name).__name__}")
+    if not _NAME.fullmatch(name) or len(name) > LONGEST_NAME:
+        raise ValueError(f"{what} must be 1 to {LONGEST_NAME} of A-Z, a-z, 0-9, _ and -, not {name[:300]!r}")
+    return str.__str__(name)
+
+
+def checked_action(action: object) -> str:
+    if not isinstance(action, str):
+        raise TypeError(f"an action must be a str, such as 'put', not {type(action).__name__}")
+    if not (action.isprintable() and 0 < len(action.encode()) <= LONGEST_NAME):
+        raise ValueError(f"an action must be 1 to {LONGEST_NAME} bytes of printable text, not {action[:300]!r}")
+    if action.startswith("taskreg."):
+        raise ValueError(f"actions that begin with 'taskreg.' are reserved, as {action!r} does")
+    return str.__str__(action)

@@ -1,0 +1,33 @@
+"""When to dial again: with backoff while nobody is waiting, and soon when somebody is."""
+
+from __future__ import annotations
+
+import asyncio
+
+from taskreg.core.backoff import RetryPolicy
+
+_BACKOFF = RetryPolicy(attempts=None, initial=0.05, maximum=1)
+# The least time between two attempts. A dead peer's no vote takes up to this long.
+_GAP = 0.025
+
+
+class Redial:
+    def __init__(self) -> None:
+        self._failures = 0
+        self._demanded = asyncio.Event()
+
+    def demand(self) -> None:
+        self._demanded.set()
+
+    def succeeded(self) -> None:
+        self._failures = 0
+
+    async def pause(self) -> None:
+        self._failures += 1
+        self._demanded.clear()
+        timer = asyncio.get_running_loop().call_later(_BACKOFF.delay(self._failures), self.demand)
+        try:
+            await asyncio.sleep(_GAP)
+            await self._demanded.wait()
+        finally:
+            timer.cancel()

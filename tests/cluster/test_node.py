@@ -1,0 +1,249 @@
+"""A node's life: its arguments, loops, threads and forks."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from cluster.rigs import Rig, failure, free_port, until
+
+from taskreg import ErrorCode, ProtocolError, RetryPolicy, TaskRegistry, ThreadDriver, all_of, majority
+from taskreg.cluster import Limits, Node, NodeClosed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"name": "a.b"}, ValueError, "name"),
+        ({"name": "a\n"}, ValueError, "name"),
+        ({"name": 1}, TypeError, "name"),
+        ({"cluster": "*"}, ValueError, "cluster"),
+        ({"url": "127.0.0.1:7001"}, ValueError, "tcp://HOST:PORT"),
+        ({"url": "tcp://127.0.0.1"}, ValueError, "tcp://HOST:PORT"),
+        ({"url": "tcp://127.0.0.1:99999"}, ValueError, "tcp://HOST:PORT"),
+        ({"peers": ["b"]}, ValueError, "b needs a URL"),
+        ({"peers": "b"}, TypeError, "peers"),
+        ({"peers": {"b": "nats://127.0.0.1:1"}}, ValueError, "peer b"),
+        ({"on_peer": 1}, TypeError, "on_peer"),
+        ({"limits": {}}, TypeError, "Limits"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(arguments, error, words):
+    with pytest.raises(error, match=words):
+        Node(**{"name": "a", **arguments})
+
+
+def test_bad_limits_and_handlers_are_refused():
+    node = Node("a")
+    node.handler("put")(print)
+    for mistake, error in [
+        (lambda: Limits(handlers=0), ValueError),
+        (lambda: node.handler("put")(print), ValueError),
+        (lambda: node.handler(print), TypeError),
+        (lambda: node.handler("taskreg.ping"), ValueError),
+        (lambda: node.handler("get", cancel=True, thread=True), ValueError),
+        (lambda: node.handler("get", thread=True)(asyncio.sleep), TypeError),
+        (lambda: node.remove_peer("b"), ValueError),
+        (lambda: node.call("a", "put"), NodeClosed),
+    ]:
+        with pytest.raises(error):
+            mistake()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error"),
+    [
+        ({"quorum": ["a"]}, TypeError),
+        ({"quorum": majority(["a", "z"])}, ValueError),
+        ({"quorum": majority([1])}, ValueError),
+        ({"action": ""}, ValueError),
+        ({"action": "a\nb"}, ValueError),
+        ({"action": ["put"]}, TypeError),
+        ({"body": object()}, TypeError),
+        ({"body": 1, "payload": b"1"}, ValueError),
+        ({"tid": "order-1"}, TypeError),
+        ({"tid": b"short"}, ValueError),
+        ({"traceparent": 1}, TypeError),
+        ({"timeout": float("nan")}, ValueError),
+        ({"retry": 3}, TypeError),
+    ],
+)
+def test_a_refused_request_registers_and_sends_nothing(sim, keywords, error):
+    @sim.run
+    async def scenario():
+        [a] = await sim.start("a")
+        with pytest.raises(error):
+            a.request(**{"quorum": majority("a"), "action": "echo", **keywords})
+        assert a.registry.stats().pending == 0
+        await asyncio.sleep(1)
+        assert a.stats().ok == 0
+
+
+def test_an_answer_is_kept_until_the_deadline_and_then_let_go(sim):
+    @sim.run
+    async def scenario():
+        a, b = await sim.start("ab")
+        tid = bytes(range(16))
+        await a.call("b", "echo", "first", tid=tid, timeout=100)
+        generated = await a.call("b", "echo", timeout=100)
+        await asyncio.sleep(99)
+        assert (await a.call("b", "echo", "second", tid=tid, timeout=1)).body == "first"
+        assert "ran before" in str(await failure(a.call("b", "echo", tid=generated.transaction_id)))
+        await asyncio.sleep(100)
+        assert (b.stats().ok, b.stats().replay_bytes) == (2, 0)
+
+
+def test_a_handler_that_runs_past_every_deadline_is_still_joined(sim):
+    @sim.run
+    async def scenario():
+        a, b = await sim.start("ab")
+        b.handler("slow")(lambda request: asyncio.sleep(100, request.body))
+        await failure(a.call("b", "slow", "first", tid=bytes(range(16)), timeout=1))
+        await asyncio.sleep(50)
+        assert (await a.call("b", "slow", "second", tid=bytes(range(16)), timeout=100)).body == "first"
+
+
+def test_a_body_that_does_not_unpack_fails_that_request_alone(sim, caplog):
+    @sim.run
+    async def scenario():
+        a, _ = await sim.start("ab")
+        assert ProtocolError.__name__ in str(await failure(a.call("b", "echo", payload=b"\xc1")))
+        assert (await a.call("b", "echo", 1)).body == 1
+
+
+def test_cancelling_an_asyncio_task_round_a_call_cancels_the_call(sim):
+    @sim.run
+    async def scenario():
+        a, _ = await sim.start("ab")
+        for started in (False, True):
+            call = a.call("b", "echo")
+            wrapper = asyncio.create_task(call)
+            if started:
+                await asyncio.sleep(0)
+            wrapper.cancel()
+            await asyncio.wait([wrapper])
+            assert call.cancelled() and wrapper.cancelled()
+
+
+def test_a_handler_may_close_its_own_node(sim):
+    @sim.run
+    async def scenario():
+        a, b = await sim.start("ab")
+        closed = []
+
+        @b.handler("stop")
+        async def stop(request):
+            closed.append(await b.close(grace=1))
+
+        assert (await failure(a.call("b", "stop"))).code is ErrorCode.UNREACHABLE
+        assert closed == [None]
+
+
+def test_on_peer_may_be_async_and_its_errors_go_to_on_error(sim):
+    @sim.run
+    async def scenario():
+        errors = []
+
+        async def on_peer(name, up):
+            raise KeyError(name)
+
+        await sim.start("ab", on_peer=on_peer, registry=TaskRegistry(driver=sim.network.clock, on_error=errors.append))
+        await until(lambda: len(errors) == 2)
+        assert {error.args for error in errors} == {("a",), ("b",)}
+
+
+@pytest.mark.parametrize("kind", ["tcp", "nats"])
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_node_made_outside_any_loop_serves_one_loop_after_another(broker, kind, closes):
+    urls = {name: broker.url if kind == "nats" else f"tcp://127.0.0.1:{free_port()}" for name in "ab"}
+    a, b = [Node(name, url, peers=urls, cluster="loops") for name, url in urls.items()]
+    b.handler("id", thread=True)(lambda request: request.transaction_id)
+
+    async def main():
+        await a.start()
+        await b.start()
+        with pytest.raises(RuntimeError, match="already running"):
+            await a.start()
+        reply = await a.call("b", "id")
+        if closes:
+            await asyncio.gather(a.close(), b.close())
+        return reply.body
+
+    assert len({asyncio.run(main()) for _ in range(3)}) == b.stats().ok == 3
+
+
+@pytest.mark.parametrize("driver", [None, ThreadDriver])
+def test_threads_request_while_the_loop_serves(driver):
+    rig = Rig("tcp")
+    policy = RetryPolicy(initial=0.001)
+
+    @rig.run
+    async def scenario():
+        async with TaskRegistry(driver=driver and driver()) as registry:
+            a, b, c = await rig.start("abc", registry=registry)
+
+            def work(first):
+                a.add_peer("c", c.url)
+                tasks = [a.request(all_of(["a", "b", "c"]), "echo", first + n, retry=policy) for n in range(100)]
+                return [task.result()[0].body for task in tasks]
+
+            with ThreadPoolExecutor(4) as pool:
+                loop = asyncio.get_running_loop()
+                results = await asyncio.gather(*[loop.run_in_executor(pool, work, n * 100) for n in range(4)])
+            assert [body for bodies in results for body in bodies] == list(range(400))
+            assert b.stats().ok == 400
+
+
+def test_a_blocking_handler_on_a_thread_holds_up_no_other():
+    rig = Rig("tcp")
+    gate = threading.Event()
+
+    @rig.run
+    async def scenario():
+        a, b = await rig.start("ab")
+        b.handler("block", thread=True)(lambda request: gate.wait(15))
+        b.handler("open")(lambda request: gate.set())
+        blocked = a.call("b", "block")
+        await a.call("b", "open")
+        assert (await blocked).body is True
+
+
+FORKING = """
+import asyncio, os
+from taskreg.cluster import Node
+
+node = Node("web")
+node.handler("id")(lambda request: None)
+
+async def show():
+    os.write(1, f"{(await node.call('web', 'id')).transaction_id}\\n".encode())
+
+async def child():
+    async with node:
+        await show()
+
+def fork():
+    if not (pid := os.fork()):
+        asyncio.run(child())
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+async def parent():
+    async with node:
+        await show()
+        await asyncio.to_thread(fork)
+        await show()
+
+fork()
+fork()
+asyncio.run(parent())
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_child_starts_the_node_itself_and_has_ids_of_its_own(tmp_path):
+    done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True, timeout=60, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(set(done.stdout.split())) == 5

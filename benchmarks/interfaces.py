@@ -109,7 +109,7 @@ async def from_frames(ours, work, frames):
 
 def frames():
     heading("process_frame: from bytes to completion, 3 of 5")
-    for size, count in ((0, 1000), (1024, 1000), (2**20, 20)):
+    for size, count in ((0, 1000), (1024, 1000), (2**20, 200)):
         [work] = batches(1, in_flight=count)
         encoded = [Message(tid, sender="node-a", payload=bytes(size)).encode() for tids in work for tid in tids]
         ours, peer = (from_frames, True, work, encoded), (from_frames, False, work, encoded)

@@ -1,7 +1,7 @@
 # Compiled by mypyc.
 """A message's fields to and from FlatBuffers bytes, for the one table in `protocol/schema.fbs`.
 
-Google's Python runtime has no verifier, so `read_fields` makes the C++ verifier's checks itself. librt's
+Google's Python runtime has no verifier, so `locate_fields` makes the C++ verifier's checks itself. librt's
 `read_*` functions raise IndexError past the end of the buffer, and serve as its bounds checks.
 """
 
@@ -153,6 +153,12 @@ def _write_string(out: BytesWriter, utf8: bytes) -> None:
 
 def read_fields(data: bytes) -> tuple[bytes, int, int, str, str, bytes, int, str]:
     """Verify a message and give its fields in slot order, as `encode` takes them."""
+    raw_id, kind, status, sender, action, (start, end), timeout_ms, traceparent = locate_fields(data)
+    return raw_id, kind, status, sender, action, data[start:end], timeout_ms, traceparent
+
+
+def locate_fields(data: bytes) -> tuple[bytes, int, int, str, str, tuple[int, int], int, str]:
+    """`read_fields`, with where the payload starts and ends in place of a copy of it."""
     # `i64` compiles to machine arithmetic, and `int()` is how a narrower type converts to it.
     size: i64 = len(data)
     try:
@@ -184,17 +190,17 @@ def read_fields(data: bytes) -> tuple[bytes, int, int, str, str, bytes, int, str
         at = int(read_u16_le(data, vtable + 8)) if vtable_size > 8 else 0
         status = data[table + at] if at else 0
         at = int(read_u16_le(data, vtable + 10)) if vtable_size > 10 else 0
-        sender = _read_vector(data, table + at, True).decode() if at else ""
+        sender = _read_string(data, table + at) if at else ""
         at = int(read_u16_le(data, vtable + 12)) if vtable_size > 12 else 0
-        action = _read_vector(data, table + at, True).decode() if at else ""
+        action = _read_string(data, table + at) if at else ""
         at = int(read_u16_le(data, vtable + 14)) if vtable_size > 14 else 0
-        payload = _read_vector(data, table + at, False) if at else b""
+        payload = _locate_vector(data, table + at) if at else (0, 0)
         at = int(read_u16_le(data, vtable + 16)) if vtable_size > 16 else 0
         if at & 3:
             raise ProtocolError("malformed message: timeout_ms is misaligned")
         timeout_ms: i64 = int(read_u32_le(data, table + at)) if at else 0
         at = int(read_u16_le(data, vtable + 18)) if vtable_size > 18 else 0
-        traceparent = _read_vector(data, table + at, True).decode() if at else ""
+        traceparent = _read_string(data, table + at) if at else ""
     except IndexError:
         raise ProtocolError(f"malformed message: cut short, or points outside its {size} bytes") from None
     except UnicodeDecodeError:
@@ -202,17 +208,20 @@ def read_fields(data: bytes) -> tuple[bytes, int, int, str, str, bytes, int, str
     return raw_id, kind, status, sender, action, payload, timeout_ms, traceparent
 
 
-def _read_vector(data: bytes, field: i64, terminated: bool) -> bytes:
-    """The bytes of the string or vector that the offset at `field` points to."""
+def _locate_vector(data: bytes, field: i64) -> tuple[int, int]:
+    """The start and end of the string or vector that the offset at `field` points to."""
     distance: i64 = int(read_u32_le(data, field))
     if not distance or (field | distance) & 3:
         raise ProtocolError("malformed message: an offset is zero or misaligned")
     start = field + distance + 4
     length: i64 = int(read_u32_le(data, start - 4))
-    end = start + length
-    if terminated:
-        if data[end]:
-            raise ProtocolError("malformed message: a string does not end in NUL")
-    elif end > len(data):
+    if start + length > len(data):
         raise IndexError
-    return data[start:end]
+    return start, start + length
+
+
+def _read_string(data: bytes, field: i64) -> str:
+    start, end = _locate_vector(data, field)
+    if data[end]:
+        raise ProtocolError("malformed message: a string does not end in NUL")
+    return data[start:end].decode()

@@ -6,7 +6,7 @@ import math
 from typing import Any, Final, final
 from uuid import UUID
 
-from taskreg.wire.codec import MAX_TIMEOUT_MS, as_bytes, clamp_timeout, encode, read_fields
+from taskreg.wire.codec import MAX_TIMEOUT_MS, as_bytes, clamp_timeout, encode, locate_fields
 from taskreg.wire.payload import pack, unpack
 
 
@@ -37,8 +37,10 @@ class Message:
 
     __slots__ = (
         "_body",
+        "_end",
         "_kind",
-        "_payload",
+        "_source",
+        "_start",
         "_status",
         "_uuid",
         "action",
@@ -67,15 +69,17 @@ class Message:
         self._uuid: UUID | None = None
         self._body: object = None
         if transaction_id is _FROM_FRAME:
-            fields = read_fields(payload if type(payload) is bytes else as_bytes(payload, "a frame"))
+            source = payload if type(payload) is bytes else as_bytes(payload, "a frame")
+            fields = locate_fields(source)
         else:
+            source = _payload(body, payload)
             fields = (
                 _id_bytes(transaction_id),
                 _code(kind, Kind),
                 _code(status, Status),
                 sender if type(sender) is str else _text(sender, "sender"),
                 action if type(action) is str else _text(action, "action"),
-                _payload(body, payload),
+                (0, len(source)),
                 _timeout(timeout_ms),
                 traceparent if type(traceparent) is str else _text(traceparent, "traceparent"),
             )
@@ -84,7 +88,10 @@ class Message:
         self._status: int = fields[2]
         self.sender: Final[str] = fields[3]
         self.action: Final[str] = fields[4]
-        self._payload: bytes = fields[5]
+        # The payload stays in its frame, which cannot change, until it is asked for: most acks are never read.
+        self._source: Final[bytes] = source
+        self._start: Final[int] = fields[5][0]
+        self._end: Final[int] = fields[5][1]
         self.timeout_ms: Final[int] = fields[6]
         self.traceparent: Final[str] = fields[7]
         self.is_response: Final[bool] = self._kind == 0
@@ -109,13 +116,13 @@ class Message:
 
     @property
     def payload(self) -> bytes:
-        return self._payload
+        return self._source[self._start : self._end]
 
     @property
     def body(self) -> Any:
         """The payload, unpacked on first use; None if it is empty. ProtocolError if it is not MessagePack."""
         if self._body is None:
-            self._body = unpack(self._payload)
+            self._body = unpack(self.payload)
         return self._body
 
     def encode(self) -> bytes:
@@ -126,7 +133,7 @@ class Message:
             self._status,
             self.sender,
             self.action,
-            self._payload,
+            self.payload,
             self.timeout_ms,
             self.traceparent,
         )
@@ -139,7 +146,7 @@ class Message:
     def _fields(self) -> dict[str, Any]:
         return {
             "sender": self.sender,
-            "payload": self._payload,
+            "payload": self.payload,
             "status": self.status,
             "kind": self.kind,
             "action": self.action,

@@ -29,6 +29,15 @@ bench: $(VENV)/installed $(VENV)/extra-bench
 soak: $(VENV)/installed $(VENV)/extra-test
 	cd benchmarks && $(BIN)/python soak.py $(ARGS)
 
+# These two need flatc, and fuzz also a C++ compiler and the FlatBuffers headers.
+fuzz: $(VENV)/installed
+	$(PIP) atheris
+	$(BIN)/python fuzz/run.py $(ARGS)
+
+bindings:
+	flatc --python --gen-onefile -o build/fbs protocol/schema.fbs
+	cp build/fbs/schema_generated.py taskreg/fbs.py
+
 clean:
 	rm -rf .venv-* build dist taskreg.egg-info
 

@@ -25,13 +25,12 @@ class Background:
         self._running: dict[Any, set[Any]] = {}
 
     def on(self, loop: Any) -> set[Any]:
-        """The asyncio tasks under way on `loop`, for use on that loop's thread."""
+        """The asyncio tasks under way on `loop`. Only that loop's thread may look inside."""
         if loop not in self._running:
             for other in list(self._running):
                 if other.is_closed():
                     self._running.pop(other, None)
-            self._running[loop] = set()
-        return self._running[loop]
+        return self._running.setdefault(loop, set())
 
     def start(self, awaitable: Awaitable[object], loop: Any, here: bool, context: Context, ending: Ending) -> Run:
         """Run `awaitable` on `loop`, which `here` says is this thread's, then call `ending(value, error)`."""
@@ -40,7 +39,7 @@ class Background:
         if loop.is_closed():
             raise refusal(awaitable, _LOOP_CLOSED)
         run = Run(awaitable, loop, ending)
-        handover = _Handover(self, run, context.copy())
+        handover = _Handover(self.on(loop), run, context.copy())
         if here:
             handover.arrive()
         else:
@@ -94,15 +93,15 @@ class Run:
 class _Handover:
     """Held only by the loop's queue, so that a loop which closes without running it is noticed."""
 
-    def __init__(self, background: Background, run: Run, context: Context) -> None:
-        self._background = background
+    def __init__(self, running: set[Any], run: Run, context: Context) -> None:
+        self._running = running
         self._run: Run | None = run
         self._context = context
 
     def arrive(self) -> None:
         run, self._run = self._run, None
         assert run is not None
-        run.begin(self._background.on(run.loop), self._context)
+        run.begin(self._running, self._context)
 
     def __del__(self) -> None:
         if self._run is not None:

@@ -182,6 +182,9 @@ class Hub:
             return True
 
     def stop_waiting(self, wake: Callable[[], object]) -> None:
+        # Only a waiter that has been woken can be collected, and the collector may run under the lock.
+        if wake not in self._idle_waiters:
+            return
         with self.lock:
             if wake in self._idle_waiters:
                 self._idle_waiters.remove(wake)

@@ -22,13 +22,14 @@ class VirtualClock(ManualDriver):
         return self._now / NS_PER_SECOND
 
     def advance(self, seconds: Duration) -> None:
-        """Move time on, firing each timer at its own instant."""
+        """Move time on, firing each timer at its own instant. In a timer's callback it only takes that long."""
         end = self._now + nanoseconds(seconds, "seconds")
         if nanoseconds(-seconds, "seconds"):
             raise ValueError(f"time cannot go back: advance({seconds!r})")
-        with self._driving():
-            self._fire_until(end)
-            self._reach(end)
+        if not self.is_driving():
+            with self._driving():
+                self._fire_until(end)
+        self._reach(end)
 
     def _reach(self, deadline: int) -> None:
         self._now = max(self._now, deadline)

@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from taskreg import ManualDriver, TaskRegistry
+from taskreg import TaskRegistry
 
 DAY = 24 * 3600
 
@@ -86,14 +86,17 @@ def test_beats_do_not_drift(tasks, clock):
     assert (len(beats), beats[-1], timer.done()) == (10_000, 15, False)
 
 
-def test_missed_beats_merge_into_one_and_keep_their_phase():
-    now = 0
-    driver = ManualDriver()
-    driver.now_ns = lambda: now
+def test_missed_beats_merge_into_one_and_keep_their_phase(tasks, clock):
     beats = []
-    TaskRegistry(driver=driver).schedule_every(1, beats.append, "beat")
-    now = 5_500_000_000
-    assert (driver.poll(), beats) == (0.5, ["beat"])
+
+    def beat():
+        beats.append(clock.time())
+        if len(beats) == 1:
+            clock.advance(4.5)
+
+    tasks.schedule_every(1, beat)
+    clock.advance(7)
+    assert beats == [1, 5.5, 6, 7]
 
 
 def test_a_repeating_timer_survives_errors_and_can_cancel_itself(tasks, clock, errors):

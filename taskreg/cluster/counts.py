@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """The counters behind `Node.stats()`. Only the node's loop changes them."""
 
 from __future__ import annotations

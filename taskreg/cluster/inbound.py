@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """The serving side of a running node: from a request's frame to its answer. All of it runs on the node's loop."""
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _SLICE_NS: Final = 5_000_000
 # How long the answer to a request with no deadline is kept.
 _UNLIMITED_KEEP_NS: Final = 60_000_000_000
 # A resend made just in time may travel for longer than the first copy did.
-_LONGEST_GRACE_NS: Final = 1_000_000_000
+_GRACE_NS: Final = 1_000_000_000
 # Smaller answers are bounded by the number of handlers.
 _LARGE_ANSWER: Final = 4096
 
@@ -115,7 +116,7 @@ class Inbound:
             return now
         allowed = request.timeout_ms * NS_PER_MS
         deadline = arrived + allowed if allowed else 0
-        expires = deadline + min(allowed >> 1, _LONGEST_GRACE_NS) if allowed else arrived + _UNLIMITED_KEEP_NS
+        expires = deadline + _GRACE_NS if allowed else arrived + _UNLIMITED_KEEP_NS
         key = self._key(request.sender, request.action, request.raw_id)
         record = self.cache.records.get(key)
         if record is not None:

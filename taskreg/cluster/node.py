@@ -92,6 +92,11 @@ class Node:
         return self._url
 
     @property
+    def running(self) -> bool:
+        """Whether requests can be made."""
+        return self._outbound is not None
+
+    @property
     def peers(self) -> dict[str, str]:
         """Name -> URL, as a copy. The URL is empty where the transport needs none."""
         return self._membership.urls.copy()
@@ -236,7 +241,7 @@ class Node:
 
     def __repr__(self) -> str:
         where = f" at {self.url}" if self.url else ""
-        return f"<Node {self.name}{where}, {'running' if self._outbound else 'not running'}>"
+        return f"<Node {self.name}{where}, {'running' if self.running else 'not running'}>"
 
 
 def _choose_transport(url: str | None, transport: Transport | None, ssl: Contexts | None, insecure: bool) -> Transport:

@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """The caller's side of a running node: from `request` to the peers' queues, flushed once per loop turn."""
 
 from __future__ import annotations

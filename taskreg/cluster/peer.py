@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """The caller's side of one peer: what waits to be written, and what waits for an answer.
 
 A request stays in the queue, unencoded, until the link can write at once. So it leaves with the time that it

@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """The replay cache, which makes a handler run once per caller, action and transaction.
 
     running --the handler ends--> answered --its deadline--> gone

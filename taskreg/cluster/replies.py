@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """The way back to one caller: a connection, or a reply subject."""
 
 from __future__ import annotations

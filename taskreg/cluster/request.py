@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """One request: what waits in the send queues, and the task that counts its answers."""
 
 from __future__ import annotations

@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """A handler that did not end at once: a coroutine, or a function on a thread."""
 
 from __future__ import annotations

@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """The transaction IDs that a node makes up: for each action, a random prefix and a counter.
 
 Nobody else holds such an ID, so once a peer has answered, the node can promise never to send it there again.

@@ -113,12 +113,16 @@ class SimNetwork(Transport):
         self._announce()
 
     def crash(self, name: str) -> None:
-        """Stop a node dead. It loses its requests, its handlers, its replay cache and its own registry's timers."""
+        """Stop a node dead. It loses its requests, handlers and replay cache, and all that its own registry ran."""
         host = self._hosts.pop(name, None)
         if host is None:
             raise ValueError(f"no node named {name!r} is running")
-        self._crashed[name] = host.session.node
+        node = self._crashed[name] = host.session.node
+        # In the order made, since a set's order would differ between runs.
+        coroutines = sorted(node.registry._coroutines(), key=lambda task: (len(task.get_name()), task.get_name()))
         host.session.halt()
+        for coroutine in coroutines if node._owns_registry else []:
+            coroutine.cancel()
 
     async def restart(self, name: str) -> None:
         """Start a crashed node again. To lose the program's state too, start a new `Node` of that name instead."""

@@ -250,7 +250,7 @@ def test_healthy_traffic_does_not_fill_the_replay_cache(rig):
 def test_a_full_replay_cache_turns_new_requests_away_and_evicts_nothing(rig):
     @rig.run
     async def scenario():
-        a, b = await rig.start("ab", limits=Limits(replay_bytes=1))
+        a, _ = await rig.start("ab", limits=Limits(replay_bytes=1))
         await a.call("b", "echo", "first", tid=TID)
         error = await failure(a.call("b", "echo"))
         assert error.task.refused["b"].status is Status.OVERLOADED and "replay cache is full" in str(error)

@@ -24,6 +24,9 @@ class Driver(Protocol):
     def chance(self) -> Random | None:
         """Where jitter comes from; None for the `random` module."""
 
+    def wall_time(self) -> float:
+        """Seconds since 1970, by a clock that may jump."""
+
     def attach(self, hub: Hub) -> None:
         """Start serving `hub`."""
 

@@ -114,6 +114,10 @@ class Hub:
         self._discarded.append(garbage)
         self.attention = True
 
+    def wall_instant(self) -> int:
+        """Microseconds since 1970."""
+        return int(self.driver.wall_time() * 1e6 + 0.5)
+
     def caller_loop(self) -> Any:
         # Asking asyncio costs a system call on Python 3.11; the thread's hook tells when to ask again.
         hook = _asyncgen_hooks()[0]

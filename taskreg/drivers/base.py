@@ -18,6 +18,9 @@ class BaseDriver:
         self.now_ns: Callable[[], int] = time.monotonic_ns
         self.chance: Random | None = None
 
+    def wall_time(self) -> float:
+        return time.time()
+
     def caller_loop(self) -> asyncio.AbstractEventLoop | None:
         return asyncio._get_running_loop()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime
 from random import Random
 
 from taskreg.core.durations import NS_PER_SECOND, Duration, nanoseconds
@@ -16,10 +17,24 @@ class VirtualClock(ManualDriver):
         self._now = 0
         self.now_ns = lambda: self._now
         self.chance = Random(seed)
+        self._wall_at_zero = super().wall_time()
 
     def time(self) -> float:
         """Seconds since the clock was made."""
         return self._now / NS_PER_SECOND
+
+    def wall_time(self) -> float:
+        return self._wall_at_zero + self.time()
+
+    def now(self) -> datetime:
+        """The wall clock that `at` and `cron` jobs follow. It starts at the real time, and moves in `advance`."""
+        return datetime.fromtimestamp(self.wall_time(), UTC)
+
+    def set_wall(self, moment: datetime) -> None:
+        """Make the wall clock jump to `moment`. The monotonic clock stays where it is."""
+        if moment.utcoffset() is None:
+            raise ValueError(f"{moment} is naive: give it a time zone")
+        self._wall_at_zero = moment.timestamp() - self.time()
 
     def advance(self, seconds: Duration) -> None:
         """Move time on, firing each timer at its own instant. In a timer's callback it only takes that long."""

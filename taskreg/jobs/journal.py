@@ -1,0 +1,188 @@
+# Compiled by mypyc.
+"""Counts, the execution log, and events. They are noted under the lock, and events are delivered outside it."""
+
+from __future__ import annotations
+
+import logging
+from _thread import get_ident
+from collections import deque
+from contextvars import Context
+from typing import Any, Final
+
+from taskreg.core.hub import Hub
+from taskreg.jobs.calendars import to_datetime
+from taskreg.jobs.job import BLOCKED, CANCELLED, FAILED, SUCCEEDED, Job
+from taskreg.jobs.reports import Execution, JobEvent, SchedulerStats
+from taskreg.jobs.states import JobState, Urgency
+from taskreg.jobs.terms import NONE
+
+MAX_HISTORY: Final = 1000
+# Events that wait for a slow `on_event`. Past this, the oldest are dropped and counted.
+MAX_EVENTS: Final = 262_144
+_LATENESS_BOUNDS: Final = [1_000_000 * ms for ms in (1, 5, 10, 50, 100, 500, 1000, 5000, 30_000, 300_000)]
+
+log: Final = logging.getLogger("taskreg.jobs")
+_is_enabled: Final[Any] = log.isEnabledFor
+_DEBUG: Final = logging.DEBUG
+_LEVELS: Final = {
+    "submitted": logging.DEBUG,
+    "started": logging.DEBUG,
+    "succeeded": logging.DEBUG,
+    "urgency": logging.INFO,
+    "cancelled": logging.INFO,
+    "blocked": logging.INFO,
+    "released": logging.INFO,
+    "failed": logging.ERROR,
+    "store_error": logging.ERROR,
+}
+
+
+class Journal:
+    saturated: int = 0
+    refused: int = 0
+    started: int = 0
+    retried: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    blocked: int = 0
+    cancelled: int = 0
+    deadlines_exceeded: int = 0
+    store_errors: int = 0
+    fenced: int = 0
+    _dropped: int = 0
+    _lateness_total: int = 0
+    _lateness_max: int = 0
+    # The thread that is delivering events, if one is.
+    courier: int = 0
+    # Where a coroutine that `on_event` returns is run.
+    loop: Any = None
+
+    def __init__(self, hub: Hub, on_event: Any) -> None:
+        self._hub = hub
+        self._on_event = on_event
+        self._history: deque[Any] = deque(maxlen=MAX_HISTORY)
+        self._late_starts = [0] * (len(_LATENESS_BOUNDS) + 1)
+        self._events: deque[Any] = deque()
+        self.has_events = False
+
+    def is_listening(self) -> bool:
+        """Whether anybody hears of the routine events. The lock is not held."""
+        return self._on_event is not None or bool(_is_enabled(_DEBUG))
+
+    def note_start(self, job: Job[Any]) -> None:
+        lateness = job._lateness
+        self.started += 1
+        self._lateness_total += lateness
+        if lateness > self._lateness_max:
+            self._lateness_max = lateness
+        bucket = 0
+        for bound in _LATENESS_BOUNDS:
+            if lateness <= bound:
+                break
+            bucket += 1
+        self._late_starts[bucket] += 1
+        if job._is_traced:
+            self.tell("started", job, None, None)
+
+    def note_ending(self, job: Job[Any], state: JobState) -> None:
+        """A job, or one run of it, is over."""
+        error = None if state is SUCCEEDED else job._last_error
+        self.log_ending(job.id, job.name, state, job._attempts, job._lateness, error)
+        if state is not SUCCEEDED or job._is_traced:
+            self.tell(str(state), job, error, job._failure if state is FAILED else None)
+
+    def log_ending(
+        self, job_id: object, name: str, state: JobState, attempts: int, lateness: int, error: str | None
+    ) -> None:
+        if state is SUCCEEDED:
+            self.succeeded += 1
+        elif state is FAILED:
+            self.failed += 1
+        elif state is BLOCKED:
+            self.blocked += 1
+        elif state is CANCELLED:
+            self.cancelled += 1
+        self._history.append((job_id, name, state, attempts, lateness, error))
+
+    def tell(self, kind: str, job: Job[Any], error: str | None, cause: BaseException | None) -> None:
+        self.post(kind, (job.id, job.name, job._attempts, job._urgency, job._lateness, error), cause)
+
+    def post(self, kind: str, details: Any, cause: BaseException | None) -> None:
+        """Queue an event. `details` is its job's ID, name, attempts, urgency, lateness and error."""
+        if len(self._events) == MAX_EVENTS:
+            self._hub.discard(self._events.popleft())
+            self._dropped += 1
+        self._events.append((kind, self._hub.wall_instant(), details, cause))
+        self.has_events = True
+
+    def deliver(self) -> bool:
+        """Hand out the queued events, in order and one at a time. False if another call is doing so."""
+        with self._hub.lock:
+            if self.courier:
+                return False
+            self.courier = get_ident()
+        try:
+            while self._deliver_one():
+                pass
+        except BaseException:
+            self.courier = 0
+            raise
+        return True
+
+    def _deliver_one(self) -> bool:
+        with self._hub.lock:
+            if not self._events:
+                self.has_events = False
+                self.courier = 0
+                return False
+            kind, instant, details, cause = self._events.popleft()
+        level = _LEVELS.get(kind, logging.WARNING)
+        is_logged = _is_enabled(level)
+        if not is_logged and self._on_event is None:
+            return True
+        job_id, name, attempts, urgency, lateness, error = details
+        event = JobEvent(kind, to_datetime(instant), job_id, name, attempts, Urgency(urgency), seconds(lateness), error)
+        if is_logged:
+            traced = cause if cause is not None and cause.__traceback__ is not None else None
+            log.log(level, "%s", event, exc_info=traced, extra={"job_event": event})
+        if self._on_event is not None:
+            try:
+                result = self._on_event(event)
+                if result is not None:
+                    self._hub.keep_alive(result, self.loop, Context(), 0)
+            except (Exception, SystemExit):
+                log.exception("on_event raised at: %s", event)
+        return True
+
+    def history(self) -> list[Execution]:
+        with self._hub.lock:
+            lines = list(self._history)
+        return [Execution(line[0], line[1], line[2], line[3], seconds(line[4]), line[5]) for line in lines]
+
+    def stats(self, threads: int, jobs: int, queued: int, running: int) -> SchedulerStats:
+        bounds = [bound / 1e9 for bound in _LATENESS_BOUNDS] + [float("inf")]
+        return SchedulerStats(
+            worker_thread_count=threads,
+            job_count=jobs,
+            queued_task_count=queued,
+            running_task_count=running,
+            queue_saturation_count=self.saturated + self.refused,
+            refused=self.refused,
+            started=self.started,
+            retried=self.retried,
+            succeeded=self.succeeded,
+            failed=self.failed,
+            blocked=self.blocked,
+            cancelled=self.cancelled,
+            deadlines_exceeded=self.deadlines_exceeded,
+            store_errors=self.store_errors,
+            fenced=self.fenced,
+            events_dropped=self._dropped,
+            lateness_total=self._lateness_total / 1e9,
+            lateness_max=self._lateness_max / 1e9,
+            lateness_buckets=tuple([(bound, sum(self._late_starts[: at + 1])) for at, bound in enumerate(bounds)]),
+        )
+
+
+def seconds(lateness: int) -> float | None:
+    return None if lateness == NONE else lateness / 1e9

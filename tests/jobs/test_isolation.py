@@ -1,0 +1,86 @@
+import ctypes
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from jobs.helpers import fail, until
+
+from taskreg.jobs import DeadlineExceeded, JobFailed, WorkerCrashed, current_job
+
+pytest.importorskip("pebble")
+
+
+def hang(path):
+    Path(path).write_text(str(os.getpid()))
+    threading.Event().wait()
+
+
+def hanging(jobs, path, **keywords):
+    job = jobs.submit(hang, args=(path,), isolate=True, **keywords)
+    return job, int(until(lambda: path.exists() and path.read_text()))
+
+
+def is_alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+async def attempt_number():
+    return current_job().attempt
+
+
+def test_the_process_is_pooled_and_carries_values_and_errors(jobs):
+    pid = jobs.submit(os.getpid, isolate=True).result()
+    assert jobs.submit(attempt_number, isolate=True).result() == 1
+    with pytest.raises(OSError, match="disk full") as caught:
+        jobs.submit(fail, isolate=True).result()
+    assert "in fail" in str(caught.value.__cause__)
+    with pytest.raises(JobFailed, match="SystemExit"):
+        jobs.submit(sys.exit, isolate=True).result()
+    with pytest.raises(TypeError, match="pickle"):
+        jobs.submit(threading.Lock, isolate=True).result()
+    assert jobs.submit(os.getpid, isolate=True).result() == pid != os.getpid()
+    assert jobs.shutdown() and not is_alive(pid)
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "words"),
+    [
+        (ctypes.string_at, 0, "SIGSEGV"),
+        (signal.raise_signal, signal.SIGFPE, "SIGFPE"),
+        (signal.raise_signal, signal.SIGBUS, "SIGBUS"),
+        (os._exit, 7, "status 7"),
+        (os._exit, 0, "status 0"),
+    ],
+)
+def test_a_crash_fails_that_job_by_name_and_the_next_runs(jobs, function, argument, words):
+    crashing, following = jobs.submit(function, args=(argument,), isolate=True), jobs.submit(int, isolate=True)
+    with pytest.raises(WorkerCrashed, match=words):
+        crashing.result(60)
+    assert following.result(60) == 0
+
+
+def test_a_deadline_kills_that_process_alone(scheduler, clock, tmp_path):
+    jobs = scheduler(2)
+    late, late_pid = hanging(jobs, tmp_path / "late", deadline=5)
+    _, other_pid = hanging(jobs, tmp_path / "other")
+    clock.advance(5)
+    with pytest.raises(DeadlineExceeded):
+        late.result()
+    assert jobs.submit(int).result() == 0
+    assert not is_alive(late_pid) and is_alive(other_pid)
+    assert not jobs.shutdown(0)
+    until(lambda: not is_alive(other_pid))
+
+
+def test_an_idle_process_is_let_go(jobs, clock):
+    pid = jobs.submit(os.getpid, isolate=True).result()
+    clock.advance(10)
+    until(lambda: not is_alive(pid))
+    assert jobs.submit(os.getpid, isolate=True).result() != pid

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import socket
 import statistics
 import subprocess
 import sys
@@ -11,10 +10,12 @@ import time
 
 import cluster_peers
 import uvloop
-from harness import BUILD, figure, heading, medians, percentile, row
+from harness import BUILD, figure, heading, medians, percentile, row, run_sections, shared
 
 from taskreg import RetryPolicy, at_least
 from taskreg.cluster import Node
+
+NatsServer = shared("servers").NatsServer
 
 SECONDS = 0.5
 ROUNDS = 3
@@ -55,11 +56,6 @@ class ThreadClient(NodeClient):
             latencies.append(time.perf_counter() - began)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @contextlib.contextmanager
 def process(*command, **keywords):
     with subprocess.Popen(command, **keywords) as child:
@@ -67,16 +63,6 @@ def process(*command, **keywords):
             yield child
         finally:
             child.kill()
-
-
-def start_broker(stack):
-    port = free_port()
-    stack.enter_context(process("nats-server", "-a", "127.0.0.1", "-p", str(port), stderr=subprocess.DEVNULL))
-    for _ in range(1000):
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return f"nats://127.0.0.1:{port}"
-        time.sleep(0.01)
-    raise TimeoutError("nats-server did not start")
 
 
 class Servers:
@@ -102,7 +88,7 @@ class Servers:
 def everybody(count=5):
     """Servers for a Node over TCP, pyzmq, a Node over NATS, and nats-py."""
     with contextlib.ExitStack() as stack:
-        broker = start_broker(stack)
+        broker = stack.enter_context(NatsServer()).url
         kinds = [("node", "tcp://127.0.0.1:0"), ("zmq", "-"), ("node", broker), ("nats", broker)]
         yield [Servers(stack, kind, url, count) for kind, url in kinds]
 
@@ -212,10 +198,5 @@ def dead():
         compare("3 of 5, one dead", servers)
 
 
-SECTIONS = {section.__name__: section for section in (headline, latency, interfaces, bodies, sizes, dead)}
-
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - SECTIONS.keys():
-        sys.exit(f"no section {', '.join(unknown)}: choose from {', '.join(SECTIONS)}")
-    for name in sys.argv[1:] or SECTIONS:
-        SECTIONS[name]()
+    run_sections(headline, latency, interfaces, bodies, sizes, dead)

@@ -6,12 +6,20 @@ import os
 import statistics
 import sys
 import time
+from importlib import import_module
+from pathlib import Path
 
 import taskreg
 
 BUILD = "compiled" if taskreg.COMPILED else "pure"
 # Every row is also appended here, as a line of JSON, for the chart.
 RESULTS = os.environ.get("TASKREG_BENCH_RESULTS")
+
+
+def shared(name):
+    """A module of the tests."""
+    sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+    return import_module(name)
 
 
 def run_sections(*sections):

@@ -32,7 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         # Only the chosen command is imported, so none pays for another's libraries.
         if words[:1] == [name]:
-            module = import_module(f"taskreg.cli.{name}")
+            try:
+                module = import_module(f"taskreg.cli.{name}")
+            except ImportError as error:
+                return _fail(name, error)
             module.configure(command)
     args = parser.parse_args(words)
     try:
@@ -44,7 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (TaskregError, OSError) as error:
-        print(f"taskreg {words[0]}: {plain(error, 2000)}", file=sys.stderr)
-        return 1
+        return _fail(words[0], error)
     except KeyboardInterrupt:
         return 130
+
+
+def _fail(command: str, error: Exception) -> int:
+    print(f"taskreg {command}: {plain(error, 2000)}", file=sys.stderr)
+    return 1

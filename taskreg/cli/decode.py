@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from datetime import datetime
 from io import BufferedReader
 from itertools import chain
 from typing import Any
-from uuid import UUID
-
-from msgpack import ExtType
 
 from taskreg.cli import CommandError
+from taskreg.cli.bodies import jsonable
 from taskreg.errors import ProtocolError
 from taskreg.wire import FrameReader, Message
 from taskreg.wire.codec import MAX_MESSAGE_SIZE
@@ -117,7 +113,7 @@ def _fields(message: Message) -> dict[str, object]:
         "traceparent": message.traceparent,
     }
     try:
-        fields["body"] = _jsonable(message.body)
+        fields["body"] = jsonable(message.body)
     except ProtocolError:
         fields["payload"] = message.payload.hex()
     return fields
@@ -125,25 +121,3 @@ def _fields(message: Message) -> dict[str, object]:
 
 def _name(code: Any) -> object:
     return code.name.lower() if hasattr(code, "name") else code
-
-
-def _jsonable(value: object) -> object:
-    """What JSON has no form for becomes an object whose one key names the type."""
-    match value:
-        case dict() if all(isinstance(key, str) for key in value):
-            return {key: _jsonable(item) for key, item in value.items()}
-        case dict():
-            return {"$map": [[_jsonable(key), _jsonable(item)] for key, item in value.items()]}
-        case list():
-            return [_jsonable(item) for item in value]
-        case bytes():
-            return {"$bytes": value.hex()}
-        case UUID():
-            return {"$uuid": str(value)}
-        case datetime():
-            return {"$time": value.isoformat()}
-        case ExtType():
-            return {"$extension": [value.code, value.data.hex()]}
-        case float() if not math.isfinite(value):
-            return {"$float": str(value)}
-    return value

@@ -33,8 +33,9 @@ class Engine:
     # Where attempts go to be run: the worker threads' queue, and the function that starts a coroutine.
     handoff: Any = None
     start_coroutine: Any = None
-    # Each is called once, under the lock: when a worker is next free, and when nothing is left.
-    on_vacancy: Any = None
+    # The `Tickets` that stand in the queue for stored jobs.
+    tickets: Any = None
+    # Called once, under the lock, when nothing is left.
     on_idle: Any = None
     _last_number: int = 0
 
@@ -154,6 +155,18 @@ class Engine:
         self._close(job, CANCELLED)
         return True
 
+    def queue_ticket(self, ticket: Job[Any], deadline: object) -> None:
+        self._last_number += 1
+        ticket._number = self._last_number
+        self.ready.add(ticket, rank_of(self.by_deadline, deadline, ticket._terms.priority, ticket._number))
+
+    def drop_ticket(self, ticket: Job[Any]) -> None:
+        if ticket._rank is not None:
+            self.ready.remove(ticket)
+        else:
+            del self.running[ticket._number]
+            self._give_back(ticket)
+
     def check_idle(self) -> None:
         on_idle = self.on_idle
         if on_idle is not None and not self.jobs and not self.running and not self.journal.has_events:
@@ -224,7 +237,11 @@ class Engine:
             if job is None:
                 break
             work = job._work
-            if work is None or (job._terms.deadline != NONE and not self._is_in_time(job, now)):
+            if work is None:
+                self.running[job._number] = job
+                self.tickets.call(job, now)
+                continue
+            if job._terms.deadline != NONE and not self._is_in_time(job, now):
                 self._give_back(job)
                 continue
             job._state = RUNNING
@@ -283,9 +300,6 @@ class Engine:
                 self._advance(job, now)
             else:
                 self._conclude(job, FAILED, now)
-        if self.on_vacancy is not None and job._custodian is None:
-            on_vacancy, self.on_vacancy = self.on_vacancy, None
-            on_vacancy()
 
     def _set_outcome(self, job: Job[Any], error: BaseException | None, text: str | None) -> None:
         if job._failure is not None or job._value is not None:

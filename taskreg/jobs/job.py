@@ -63,10 +63,10 @@ class Job(Entry, Generic[T]):
     _lease: Lease | None = None
     _custodian: Any = None
 
-    def __init__(self, engine: Engine, work: Work, name: str, terms: Terms) -> None:
+    def __init__(self, engine: Engine, work: Work | None, name: str, terms: Terms) -> None:
         self.name = name
         self._engine = engine
-        self._work: Work | None = work
+        self._work = work
         self._terms = terms
         self._state = SCHEDULED
 

@@ -90,9 +90,6 @@ class ReadyQueue:
                 return rank
             self._pop_main(rank)
 
-    def contested(self) -> bool:
-        return len(self._lines) > 0
-
     def _is_current(self, rank: Any) -> bool:
         job = self.jobs.get(rank[2])
         return job is not None and job._rank is rank

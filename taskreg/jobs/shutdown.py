@@ -19,6 +19,8 @@ def close_admission(engine: Engine, cancel: bool) -> None:
     """Phase one. A claim that has not started goes back to the store, where another process may take it."""
     with engine.hub.lock:
         engine.is_closed = True
+        if engine.tickets is not None:
+            engine.tickets.clear()
         jobs = list(engine.jobs.values())
         # Dependants first, so that they are cancelled in their own right and not blocked.
         for job in reversed(jobs):

@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from cluster.rigs import NatsServer, free_port
+from servers import NatsServer, free_port
 
 from taskreg.cli import demo, demo_fleet, main
 

@@ -1,7 +1,8 @@
 import asyncio
 
 import pytest
-from cluster.rigs import NatsServer, Rig
+from cluster.rigs import Rig
+from servers import NatsServer
 
 from taskreg.cluster import session
 

@@ -3,10 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import shutil
-import socket
-import subprocess
-import time
 
 import pytest
 
@@ -29,36 +25,6 @@ async def failure(task):
     with pytest.raises(Exception) as caught:
         await task
     return caught.value
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-class NatsServer:
-    def __init__(self, *options):
-        if shutil.which("nats-server") is None:
-            pytest.skip("nats-server is not installed")
-        self.options = options
-        self.port = free_port()
-        self.url = f"nats://127.0.0.1:{self.port}"
-
-    def start(self):
-        command = ["nats-server", "-a", "127.0.0.1", "-p", str(self.port), *map(str, self.options)]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        deadline = time.monotonic() + 15
-        while True:
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-                return self
-            assert self.process.poll() is None and time.monotonic() < deadline, "nats-server did not start"
-            time.sleep(0.005)
-
-    def stop(self, *exception):
-        self.process.kill()
-        self.process.wait()
-
-    __enter__, __exit__ = start, stop
 
 
 class Rig:

@@ -7,7 +7,8 @@ import uuid
 
 import nats
 import pytest
-from cluster.rigs import NatsServer, Rig, failure, free_port, until
+from cluster.rigs import Rig, failure, until
+from servers import NatsServer, free_port
 
 from taskreg import ErrorCode, Kind, Message, RetryPolicy, Status, TaskTimeout, all_of
 from taskreg.cluster import Limits, MessageTooLarge, NatsTransport, Node

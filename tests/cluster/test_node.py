@@ -7,7 +7,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cluster.rigs import Rig, failure, free_port, until
+from cluster.rigs import Rig, failure, until
+from servers import free_port
 
 from taskreg import ErrorCode, ProtocolError, RetryPolicy, TaskRegistry, ThreadDriver, all_of, majority
 from taskreg.cluster import Limits, Node, NodeClosed

@@ -7,7 +7,8 @@ import signal
 import sys
 
 import pytest
-from cluster.rigs import NatsServer, until
+from cluster.rigs import until
+from servers import NatsServer
 
 from taskreg import RetryPolicy, TaskError, all_of, majority
 from taskreg.cli.demo_fleet import Fleet

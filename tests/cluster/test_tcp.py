@@ -6,7 +6,8 @@ import tracemalloc
 import uuid
 
 import pytest
-from cluster.rigs import Wire, failure, fake_peer, free_port, until
+from cluster.rigs import Wire, failure, fake_peer, until
+from servers import free_port
 
 from taskreg import ErrorCode, Kind, Message, Status, TaskTimeout, all_of, at_least
 from taskreg.cluster import Limits, Node

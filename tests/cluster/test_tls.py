@@ -3,7 +3,8 @@ import uuid
 
 import pytest
 import trustme
-from cluster.rigs import NatsServer, Rig, Wire, failure
+from cluster.rigs import Rig, Wire, failure
+from servers import NatsServer
 
 from taskreg import ErrorCode
 from taskreg.cluster import Node, mutual_tls

@@ -10,10 +10,9 @@ from taskreg.jobs.admission import is_async
 from taskreg.jobs.context import Lease, Work
 from taskreg.jobs.engine import SHUT_DOWN, Engine
 from taskreg.jobs.job import CANCELLED, QUEUED, SUCCEEDED, Job
-from taskreg.jobs.ready import NO_DEADLINE
 from taskreg.jobs.stores.encoding import pack_result, read_options, type_name
 from taskreg.jobs.stores.protocol import Action, Claim, Report, Room
-from taskreg.jobs.terms import MAX_PRIORITY, NONE
+from taskreg.jobs.terms import NONE
 from taskreg.jobs.timing import EXCEEDED
 
 # A claim's number is below that of every job in memory: among equals, it has waited longer.
@@ -63,9 +62,8 @@ def hold(engine: Engine, claim: Claim, function: Any, lease: Lease, asked_at: fl
     return Holding(claim, job, lease, asked_at)
 
 
-def start(engine: Engine, holdings: list[Holding], store_now: int) -> None:
+def start(engine: Engine, holdings: list[Holding], store_now: int, now: int) -> None:
     """Hand new claims to the engine, on its own clock. The lock is held."""
-    now = engine.hub.now_ns()
     for holding in holdings:
         job = holding.job
         if job._terms.deadline != NONE:
@@ -75,31 +73,33 @@ def start(engine: Engine, holdings: list[Holding], store_now: int) -> None:
         if engine.is_closed:
             engine.stop(job, SHUT_DOWN)
     engine.dispatch(now)
+    for holding in holdings:
+        if holding.job._state is QUEUED and len(engine.running) >= engine.workers:
+            engine.stop(holding.job, "a job in memory took its worker")
 
 
-def room_in(engine: Engine, holdings: list[Holding], handlers: Any, had_vacancy: bool) -> Room:
-    """What the engine could start now. The lock is held."""
+def room_in(engine: Engine, holdings: list[Holding], handlers: Any, tickets: Any) -> Room:
+    """What the engine could start now, with what the called tickets hold. The lock is held."""
     if engine.is_closed:
         return Room()
-    ready = engine.ready
-    free = dict(ready.free)
-    waiting = 0
+    free = dict(engine.ready.free)
+    workers = engine.workers - len(engine.running) + len(tickets.called)
+    for ticket in tickets.called:
+        _add(free, ticket, 1)
     takes_suspect = True
+    ours: int = len(tickets)
     for holding in holdings:
         takes_suspect = takes_suspect and not (holding.claim.is_suspect and not holding.has_news())
         if holding.job._state is QUEUED:
-            waiting += 1
-            for resource, amount in (holding.job._terms.needs or {}).items():
-                free[resource] -= amount
-    rival = _rival(engine) if had_vacancy and ready.jobs and not waiting else None
-    workers = engine.workers - len(engine.running) - waiting
-    return Room(handlers, workers, free, ready.limits, engine.by_deadline, rival, takes_suspect)
+            ours += 1
+            workers -= 1
+            _add(free, holding.job, -1)
+        elif holding.job._attempt is not None:
+            ours += 1
+    is_shared = len(engine.running) + len(engine.ready.jobs) > ours
+    return Room(handlers, workers, free, engine.ready.limits, engine.by_deadline, is_shared, takes_suspect)
 
 
-def _rival(engine: Engine) -> Any:
-    rank = engine.ready.best()
-    if rank is None:
-        return None, -MAX_PRIORITY
-    deadline = rank[0 if engine.by_deadline else 1]
-    time_left = None if deadline == NO_DEADLINE else (deadline - engine.hub.now_ns()) // 1000
-    return time_left, engine.ready.jobs[rank[2]]._terms.priority
+def _add(free: dict[str, int], job: Job[Any], sign: int) -> None:
+    for resource, amount in (job._terms.needs or {}).items():
+        free[resource] += sign * amount

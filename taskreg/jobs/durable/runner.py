@@ -11,7 +11,9 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from taskreg.core.backoff import RetryPolicy
 from taskreg.core.explain import plain
@@ -20,8 +22,10 @@ from taskreg.errors import RegistryClosed
 from taskreg.jobs.context import Lease
 from taskreg.jobs.durable.handle import Waiters
 from taskreg.jobs.durable.holdings import Holding, hold, room_in, start
+from taskreg.jobs.durable.tickets import Tickets
 from taskreg.jobs.engine import Engine
 from taskreg.jobs.errors import LONGEST_ERROR, describe
+from taskreg.jobs.job import Job
 from taskreg.jobs.states import ENDINGS, JobState
 from taskreg.jobs.stores.protocol import Action, Change, Holder, Reply, Report, Store
 from taskreg.jobs.terms import NONE
@@ -60,8 +64,7 @@ class Runner:
         self._held: dict[int, Holding] = {}
         self._bell: SimpleQueue[object] = SimpleQueue()
         self._is_rung = False
-        self._had_vacancy = False
-        self._has_backlog = False
+        self._tickets = engine.tickets = Tickets(engine, partial(self._bell.put, None))
         self._is_leaving = False
         self._has_given_up = False
         self._failures = 0
@@ -110,7 +113,7 @@ class Runner:
             now = time.monotonic()
             if self._is_leaving and not (self._failures and self._held):
                 return
-            if self._is_rung or (self._had_vacancy and self._has_backlog):
+            if self._is_rung or self._tickets.called:
                 end = min(end, earliest)
             if not self._failures and (ready := sum(holding.has_news() for holding in self._held.values())):
                 if ready == len(self._held):
@@ -131,12 +134,11 @@ class Runner:
         asked_at = time.monotonic()
         renew = any(asked_at >= holding.asked_at + self._lease / 2 for holding in holdings)
         with engine.hub.lock:
-            room = room_in(engine, holdings, self._handlers, self._had_vacancy)
-            self._had_vacancy = False
-            engine.on_vacancy = self._note_vacancy
+            called = list(self._tickets.called)
+            room = room_in(engine, holdings, self._handlers, self._tickets)
         reports = [holding.report(renew, self._is_leaving) for holding in holdings]
         reply = self._store.exchange(self._holder, reports, room)
-        self._apply(holdings, reports, reply, asked_at)
+        self._apply(holdings, reports, called, reply, asked_at)
 
         now = time.monotonic()
         latest = now + LOOK_SECONDS
@@ -148,14 +150,15 @@ class Runner:
             latest = min(latest, holding.asked_at + self._lease / 2)
         return now if reply.claims or reply.changes else now + _PAUSE_SECONDS, latest
 
-    def _apply(self, holdings: list[Holding], reports: list[Report], reply: Reply, asked_at: float) -> None:
+    def _apply(
+        self, holdings: list[Holding], reports: list[Report], called: list[Job[Any]], reply: Reply, asked_at: float
+    ) -> None:
         engine = self._engine
         until = asked_at + self._lease * TRUSTED_SHARE
         taken = [
             hold(engine, claim, self._handlers[claim.handler], Lease(claim.epoch, until), asked_at, self._bell)
             for claim in reply.claims
         ]
-        self._has_backlog = reply.has_backlog
         self._stranded = [each for each in reply.stranded if (each.handler, each.error) not in self._reported]
         with engine.hub.lock:
             if self._failures:
@@ -167,7 +170,12 @@ class Runner:
                 self._settle(holding, report.action, reply, asked_at, until)
             for holding in taken:
                 self._held[holding.claim.epoch] = holding
-            start(engine, taken, reply.now)
+            now = engine.hub.now_ns()
+            self._tickets.keep_only(reply.contenders, called)
+            start(engine, taken, reply.now, now)
+            if reply.contenders and not (engine.is_closed or self._is_leaving):
+                self._tickets.issue(reply.contenders, reply.now, now)
+                engine.dispatch(now)
             if self._stranded and asked_at >= self._began + _STRANDED_SECONDS:
                 self._report_stranded()
         for change in reply.changes:
@@ -176,10 +184,6 @@ class Runner:
             self._arm_watchdog()
 
     # The engine's lock is held in these.
-
-    def _note_vacancy(self) -> None:
-        self._had_vacancy = True
-        self._bell.put(None)
 
     def _settle(self, holding: Holding, action: Action, reply: Reply, asked_at: float, until: float) -> None:
         engine = self._engine
@@ -223,6 +227,8 @@ class Runner:
         self._failures += 1
         text = describe(error)
         with self._engine.hub.lock:
+            self._tickets.clear()
+            self._engine.dispatch(self._engine.hub.now_ns())
             self._engine.journal.store_errors += 1
             if self._failures.bit_count() == 1:
                 self._engine.journal.post("store_error", (None, "", self._failures, 0, NONE, text), None)

@@ -12,7 +12,7 @@ from typing import Any, Final
 
 from taskreg.jobs.ready import rank_of
 from taskreg.jobs.stores.encoding import read_lane, unpack_arguments
-from taskreg.jobs.stores.protocol import Change, Claim, Holder, Reply, Room
+from taskreg.jobs.stores.protocol import Change, Claim, Contender, Holder, Reply, Room
 from taskreg.jobs.stores.row import COLUMNS, FAILED, Row
 from taskreg.jobs.stores.schema import NEVER
 from taskreg.jobs.stores.transaction import Transaction
@@ -47,17 +47,19 @@ _FRONT_BY_DEADLINE: Final = _front(_BY_DEADLINE)
 
 
 class _Lane:
-    def __init__(self, name: str, needs: dict[str, int], is_suspect: bool, has_deadlines: bool) -> None:
+    def __init__(self, name: str, needs: dict[str, int], is_suspect: bool, deadline_at: int, priority: int) -> None:
         self.name = name
         self.needs = needs
         self.is_suspect = is_suspect
-        self.has_deadlines = has_deadlines
+        # Those of its best job.
+        self.deadline_at = deadline_at
+        self.priority = priority
         # Its best rows, last first, once they have been read.
         self.rows: list[Row] | None = None
 
     def read(self, transaction: Transaction, by_deadline: bool, count: int) -> list[Row]:
         rows: list[Row] = []
-        if by_deadline and self.has_deadlines:
+        if by_deadline and self.deadline_at != NEVER:
             rows = transaction.select(_FRONT_BY_DEADLINE, (self.name, count))
         if len(rows) < count:
             rows += [row for row in transaction.select(_FRONT_BY_PRIORITY, (self.name, count)) if row not in rows]
@@ -69,28 +71,23 @@ class _Lane:
 def claim(transaction: Transaction, holder: Holder, room: Room, reply: Reply) -> bool:
     """Add claims to `reply`. True if it is worth asking again soon, though nothing else may say so."""
     workers = room.workers
-    if workers <= 0 and room.rival is None:
-        reply.has_backlog = True
+    if workers <= 0:
         return False
-    lanes = _runnable_lanes(transaction, room, reply)
-    turn: Any = None
-    if room.rival is not None:
-        time_left, priority = room.rival
-        turn = rank_of(room.by_deadline, NEVER if time_left is None else transaction.now + time_left, priority, NEVER)
+    lanes = _runnable_lanes(transaction, room, reply.stranded)
     free = dict(room.free)
     takes_suspect = room.takes_suspect
     chosen: list[Row] = []
     again = False
-    while lanes:
-        rank, lane = _next_lane(lanes)
-        fits = workers > 0 and shortfall(lane.needs, free) is None
-        if (lane.is_suspect and not takes_suspect) or not (fits or (turn is not None and rank < turn)):
-            reply.has_backlog = True
+    while lanes and workers:
+        lane: _Lane = heappop(lanes)[2]
+        if lane.is_suspect and not takes_suspect:
+            continue
+        if shortfall(lane.needs, free) is not None:
             _take(free, lane.needs)
             continue
         rows = lane.rows
         if rows is None:
-            rows = lane.read(transaction, room.by_deadline, max(workers, 1))
+            rows = lane.read(transaction, room.by_deadline, workers)
             # Another transaction has locked them, and may leave some.
             again = again or not rows
         else:
@@ -98,20 +95,22 @@ def claim(transaction: Transaction, holder: Holder, room: Room, reply: Reply) ->
             _take(free, lane.needs)
             workers -= 1
             takes_suspect = takes_suspect and not lane.is_suspect
-            if not fits:
-                turn = None
         if rows:
             row = rows[-1]
             heappush(lanes, (rank_of(room.by_deadline, row.deadline_at, row.priority, row.seq), lane.name, lane))
-    reply.has_backlog = reply.has_backlog or workers <= 0
     if chosen:
         _grant(transaction, holder, chosen, reply)
     return again or len(reply.claims) < len(chosen)
 
 
-def _next_lane(lanes: list[Any]) -> tuple[Any, _Lane]:
-    entry = heappop(lanes)
-    return entry[0], entry[2]
+def contenders(transaction: Transaction, room: Room, reply: Reply) -> list[Contender]:
+    takes_suspect = room.takes_suspect and not any(each.is_suspect for each in reply.claims)
+    best: dict[object, Contender] = {}
+    for _, _, lane in sorted(_runnable_lanes(transaction, room, [])):
+        if takes_suspect or not lane.is_suspect:
+            needs = tuple(lane.needs.items())
+            best.setdefault(needs, Contender(lane.deadline_at, lane.priority, needs))
+    return list(best.values())
 
 
 def _take(free: dict[str, int], needs: dict[str, int]) -> None:
@@ -119,7 +118,7 @@ def _take(free: dict[str, int], needs: dict[str, int]) -> None:
         free[resource] = free.get(resource, 0) - amount
 
 
-def _runnable_lanes(transaction: Transaction, room: Room, reply: Reply) -> list[Any]:
+def _runnable_lanes(transaction: Transaction, room: Room, stranded: list[Change]) -> list[Any]:
     lanes: list[Any] = []
     for name, deadline_at, priority, seq, job_id in transaction.read(
         _HEADS_BY_DEADLINE if room.by_deadline else _HEADS_BY_PRIORITY
@@ -127,11 +126,11 @@ def _runnable_lanes(transaction: Transaction, room: Room, reply: Reply) -> list[
         handler, needs, is_suspect = read_lane(name)
         problem = shortfall(needs, dict(room.limits)) if needs else None
         if handler not in room.handlers:
-            reply.stranded.append(Change("unknown_handler", job_id, handler, 0, f"no handler is named {handler!r}", 0))
+            stranded.append(Change("unknown_handler", job_id, handler, 0, f"no handler is named {handler!r}", 0))
         elif problem is not None:
-            reply.stranded.append(Change("unmet_needs", job_id, handler, 0, problem, 0))
+            stranded.append(Change("unmet_needs", job_id, handler, 0, problem, 0))
         else:
-            lane = _Lane(name, needs, is_suspect, deadline_at != NEVER)
+            lane = _Lane(name, needs, is_suspect, deadline_at, priority)
             lanes.append((rank_of(room.by_deadline, deadline_at, priority, seq), name, lane))
     heapify(lanes)
     return lanes

@@ -6,7 +6,7 @@ from __future__ import annotations
 from typing import Any, Final
 
 from taskreg.jobs.errors import Fenced
-from taskreg.jobs.stores.claiming import claim
+from taskreg.jobs.stores.claiming import claim, contenders
 from taskreg.jobs.stores.protocol import Action, Holder, Reply, Report, Room
 from taskreg.jobs.stores.row import CANCELLED, COLUMNS, ENDED, FAILED, RUNNING, SCHEDULED, SUCCEEDED, Row
 from taskreg.jobs.stores.transaction import Transaction
@@ -34,6 +34,8 @@ def exchange(transaction: Transaction, holder: Holder, reports: Any, room: Room)
     transaction.settle()
     was_contended = claim(transaction, holder, room, reply)
     transaction.settle()
+    if room.is_shared:
+        reply.contenders = contenders(transaction, room, reply)
     reply.next_wake = transaction.first_wake
     if was_contended:
         reply.next_wake = min(reply.next_wake or now + _LOCKED_WAIT, now + _LOCKED_WAIT)

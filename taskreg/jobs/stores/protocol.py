@@ -65,8 +65,7 @@ class Report(NamedTuple):
 class Room(NamedTuple):
     """What a process can take on: jobs for `handlers`, on `workers` free workers, within `free` of its `limits`.
 
-    While jobs in memory compete for the workers, `rival` is the best one's time to its deadline and its priority.
-    One job that ranks no worse may then be claimed beyond what is free.
+    `is_shared` says that jobs in memory use the same workers, and asks for the reply's `contenders`.
     """
 
     handlers: Collection[str] = ()
@@ -74,7 +73,7 @@ class Room(NamedTuple):
     free: Mapping[str, int] = {}
     limits: Mapping[str, int] = {}
     by_deadline: bool = True
-    rival: tuple[int | None, int] | None = None
+    is_shared: bool = False
     takes_suspect: bool = True
 
 
@@ -95,6 +94,14 @@ class Change(NamedTuple):
     epoch: int
 
 
+class Contender(NamedTuple):
+    """The best queued job among those with the same needs, which only a lack of room kept from being claimed."""
+
+    deadline_at: int
+    priority: int
+    needs: tuple[tuple[str, int], ...]
+
+
 @dataclass(slots=True)
 class Reply:
     now: int
@@ -104,8 +111,7 @@ class Reply:
     changes: list[Change] = field(default_factory=list)
     # Due jobs that this process can never run, one for each cause.
     stranded: list[Change] = field(default_factory=list)
-    # Whether more room might have brought more claims.
-    has_backlog: bool = False
+    contenders: list[Contender] = field(default_factory=list)
     next_wake: int | None = None
 
 

@@ -1,0 +1,214 @@
+"""Durable jobs from schedule to receipt, every commit synced. `durable.py [SECTION...]`.
+
+Each contestant schedules jobs one call at a time while its four workers run them, all in this process.
+"""
+
+import asyncio
+import itertools
+import logging
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import procrastinate
+import uvloop
+from apscheduler.executors.pool import ThreadPoolExecutor as ApschedulerPool
+from apscheduler.jobstores.sqlalchemy import SQLAlchemyJobStore
+from apscheduler.schedulers.background import BackgroundScheduler
+from harness import BUILD, Stopwatch, figure, heading, medians, row, run_sections, shared
+from huey import SqliteHuey
+from jobs import WORKERS, apscheduler_rate, nothing
+
+from taskreg.jobs import Scheduler
+from taskreg.jobs.stores.protocol import Action, Holder, Report, Room
+
+PostgresServer = shared("servers").PostgresServer
+COUNT = 2000
+ROUNDS = 5
+GOAL = BUILD == "compiled" or None
+
+
+class Countdown:
+    """What every peer's job calls, so that its end is seen without asking the database."""
+
+    @classmethod
+    def reset(cls, count):
+        cls.left, cls.finished = itertools.count(count - 1, -1), threading.Event()
+        return cls.finished
+
+
+def count_down():
+    if next(Countdown.left) == 0:
+        Countdown.finished.set()
+
+
+@contextmanager
+def sqlite_files():
+    """Beside the benchmarks, because the temporary folder may be in memory."""
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        numbers = itertools.count()
+        yield lambda: f"{Path(folder).resolve()}/{next(numbers)}.db"
+
+
+def our_rate(url, count=COUNT, batch=1):
+    finished = Countdown.reset(count)
+    with Scheduler(WORKERS, store=url) as jobs:
+        jobs.handler("job")(count_down)
+        with Stopwatch(count) as watch:
+            if batch == 1:
+                for number in range(count):
+                    jobs.schedule_durable(str(number), "job")
+            else:
+                declare(jobs, count, batch)
+            finished.wait()
+            while jobs.stats().succeeded < count:
+                time.sleep(0.0005)
+    return 1e6 / watch.each
+
+
+def declare(jobs, count, batch):
+    for first in range(0, count, batch):
+        with jobs.batch():
+            for number in range(first, first + batch):
+                jobs.schedule_durable(str(number), "job")
+
+
+def huey_rate(path):
+    """huey deletes a job as it takes it, and writes no receipt for one that returns None."""
+    huey, finished = SqliteHuey(filename=path, fsync=True), Countdown.reset(COUNT)
+    task = huey.task()(count_down)
+
+    def work():
+        while not finished.is_set():
+            if (message := huey.dequeue()) is None:
+                time.sleep(0.001)
+            else:
+                huey.execute(message)
+
+    workers = [threading.Thread(target=work) for _ in range(WORKERS)]
+    for worker in workers:
+        worker.start()
+    with Stopwatch(COUNT) as watch:
+        for _ in range(COUNT):
+            task()
+        finished.wait()
+    for worker in workers:
+        worker.join()
+    return 1e6 / watch.each
+
+
+def apscheduler_on_sqlite(path, count=300):
+    scheduler = BackgroundScheduler(
+        jobstores={"default": SQLAlchemyJobStore(f"sqlite:///{path}")}, executors={"default": ApschedulerPool(WORKERS)}
+    )
+    # Its thread is still deleting the last job when it is shut down.
+    scheduler.shutdown = partial(lambda stop: (time.sleep(0.1), stop()), scheduler.shutdown)
+    return apscheduler_rate(scheduler, count_down, count, Countdown.reset(count))
+
+
+async def procrastinate_rate(url):
+    logging.getLogger("procrastinate").setLevel(logging.ERROR)
+    app, finished = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=url)), Countdown.reset(COUNT)
+
+    @app.task(name="job")
+    async def job():
+        count_down()
+
+    async with app.open_async():
+        await app.schema_manager.apply_schema_async()
+        worker = asyncio.create_task(app.run_worker_async(concurrency=WORKERS, install_signal_handlers=False))
+        await asyncio.sleep(0.2)
+        with Stopwatch(COUNT) as watch:
+            for _ in range(COUNT):
+                await job.defer_async()
+            await asyncio.to_thread(finished.wait)
+        worker.cancel()
+        await asyncio.wait([worker])
+    return 1e6 / watch.each
+
+
+def sqlite():
+    heading("Schedule to receipt on SQLite")
+    with sqlite_files() as new:
+        ours, batched, huey, apscheduler = medians(
+            lambda: our_rate(f"sqlite:///{new()}"),
+            lambda: our_rate(f"sqlite:///{new()}", batch=100),
+            lambda: huey_rate(new()),
+            lambda: apscheduler_on_sqlite(new()),
+            rounds=ROUNDS,
+        )
+    row("durable jobs, SQLite", ours, huey, "huey", unit="/s", goal=GOAL and 2)
+    row("durable jobs, SQLite", ours, apscheduler, "APScheduler 3", unit="/s", goal=GOAL and 10)
+    row("durable jobs, SQLite, in batches of 100", batched, huey, "huey", unit="/s")
+
+
+def postgres():
+    heading("Schedule to receipt on PostgreSQL")
+    with PostgresServer() as server:
+        ours, batched, peer = medians(
+            lambda: our_rate(server.new_database()),
+            lambda: our_rate(server.new_database(), batch=100),
+            lambda: uvloop.run(procrastinate_rate(server.new_database())),
+            rounds=3,
+        )
+    row("durable jobs, PostgreSQL", ours, peer, "procrastinate", unit="/s", goal=GOAL and 2)
+    row("durable jobs, PostgreSQL, in batches of 100", batched, peer, "procrastinate", unit="/s")
+
+
+def time_per_claim(store, count=100):
+    """One transaction commits a receipt and claims the next job."""
+    holder, room, reports = Holder("bench", 30_000_000, 0), Room(["job"], 1), []
+    with Stopwatch(count) as watch:
+        for _ in range(count):
+            [claim] = store.exchange(holder, reports, room).claims
+            reports = [Report(claim, Action.SUCCEED)]
+    return watch.each
+
+
+def command_time(*words):
+    with Stopwatch(1000) as watch:
+        subprocess.run([sys.executable, "-m", "taskreg", *words], check=True, stdout=subprocess.DEVNULL)
+    return watch.each
+
+
+def scale():
+    heading("A claim and the commands, by how many jobs are stored")
+    with sqlite_files() as new, PostgresServer() as server:
+        for name, new_url in (("SQLite", lambda: f"sqlite:///{new()}"), ("PostgreSQL", server.new_database)):
+            urls = {count: new_url() for count in (1000, 1_000_000)}
+            schedulers = [Scheduler(store=url) for url in urls.values()]
+            for jobs, count in zip(schedulers, urls, strict=True):
+                declare(jobs, count, min(count, 20_000))
+            times = medians(*[partial(time_per_claim, jobs.store) for jobs in schedulers])
+            for (count, url), each in zip(urls.items(), times, strict=True):
+                figure(f"a claim, {name}, {count:,} stored", each)
+                for words in (("jobs", "show", "500"), ("top", "--once")):
+                    took = medians(partial(command_time, *words, "--store", url), rounds=3)
+                    figure(f"taskreg {' '.join(words)}, {name}, {count:,} stored", *took, "ms")
+            for jobs in schedulers:
+                jobs.store.close()
+
+
+def round_trip(url, count=200):
+    with Scheduler(WORKERS, store=url) as jobs:
+        jobs.handler("job")(nothing)
+        with Stopwatch(count * 1000) as watch:
+            for number in range(count):
+                jobs.schedule_durable(str(number), "job").result()
+    return watch.each
+
+
+def latency():
+    heading("Schedule to result(), one at a time")
+    with sqlite_files() as new, PostgresServer() as server:
+        figure("one durable job, SQLite", *medians(lambda: round_trip(f"sqlite:///{new()}"), rounds=3), "ms")
+        figure("one durable job, PostgreSQL", *medians(lambda: round_trip(server.new_database()), rounds=3), "ms")
+
+
+if __name__ == "__main__":
+    run_sections(sqlite, postgres, latency, scale)

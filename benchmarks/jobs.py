@@ -1,0 +1,154 @@
+"""Empty jobs from submit to result, against ThreadPoolExecutor and APScheduler 3. `jobs.py [SECTION...]`."""
+
+import asyncio
+import itertools
+import random
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+
+import uvloop
+from apscheduler.executors.pool import ThreadPoolExecutor as ApschedulerPool
+from apscheduler.schedulers.background import BackgroundScheduler
+from harness import BUILD, Stopwatch, figure, heading, medians, percentile, row, run_sections
+
+from taskreg.jobs import Scheduler
+
+WORKERS = 4
+POOL = "ThreadPoolExecutor"
+
+
+def nothing():
+    pass
+
+
+def rate(make_pool, count=20_000, in_flight=None, **keywords):
+    in_flight = in_flight or count
+    with make_pool(WORKERS) as pool:
+        submit = partial(pool.submit, nothing, **keywords)
+        for warming in [submit() for _ in range(WORKERS)]:
+            warming.result()
+        with Stopwatch(count) as watch:
+            for _ in range(count // in_flight):
+                for job in [submit() for _ in range(in_flight)]:
+                    job.result()
+    return 1e6 / watch.each
+
+
+def apscheduler_rate(scheduler, function, count, finished):
+    scheduler.start()
+    with Stopwatch(count) as watch:
+        for _ in range(count):
+            scheduler.add_job(function, misfire_grace_time=None)
+        finished.wait()
+    scheduler.shutdown()
+    return 1e6 / watch.each
+
+
+def apscheduler_in_memory(count=5000):
+    runs, finished = itertools.count(1), threading.Event()
+    scheduler = BackgroundScheduler(executors={"default": ApschedulerPool(WORKERS)})
+    return apscheduler_rate(scheduler, lambda: next(runs) == count and finished.set(), count, finished)
+
+
+def headline():
+    heading("Submit to result, 4 workers")
+    compiled = BUILD == "compiled" or None
+    ours, pool, apscheduler = medians(
+        partial(rate, Scheduler), partial(rate, ThreadPoolExecutor), apscheduler_in_memory
+    )
+    row("empty jobs", ours, pool, POOL, unit="/s", goal=compiled and 2)
+    row("empty jobs", ours, apscheduler, "APScheduler 3", unit="/s", goal=compiled and 10)
+
+
+def shapes():
+    heading("Other shapes")
+    for in_flight in (1, 100):
+        rates = medians(*[partial(rate, pool, 5000, in_flight) for pool in (Scheduler, ThreadPoolExecutor)])
+        row(f"empty jobs, {in_flight} in flight", *rates, POOL, unit="/s")
+    for work, make, keywords in (
+        ("priority and deadline", Scheduler, {"priority": 1, "deadline": 60}),
+        ("needs", partial(Scheduler, resources={"db": 2}), {"needs": {"db": 1}}),
+        ("on_event", partial(Scheduler, on_event=lambda event: None), {}),
+    ):
+        rates = medians(partial(rate, make, **keywords), partial(rate, ThreadPoolExecutor), rounds=5)
+        row(f"empty jobs with {work}", *rates, POOL, unit="/s")
+    processes = partial(ProcessPoolExecutor, mp_context=get_context("spawn"))
+    rates = medians(partial(rate, Scheduler, 2000, isolate=True), partial(rate, processes, 2000), rounds=3)
+    row("isolated jobs", *rates, "ProcessPoolExecutor", unit="/s")
+
+
+async def awaited_rate(kind, count=10_000):
+    async def coroutine():
+        pass
+
+    async def limited():
+        async with slots:
+            await coroutine()
+
+    slots, loop = asyncio.Semaphore(WORKERS), asyncio.get_running_loop()
+    async with Scheduler(WORKERS) as jobs:
+        with ThreadPoolExecutor(WORKERS) as pool, Stopwatch(count) as watch:
+            submit = {
+                "job": partial(jobs.submit, nothing),
+                "executor": partial(loop.run_in_executor, pool, nothing),
+                "async job": partial(jobs.submit, coroutine),
+                "semaphore": lambda: loop.create_task(limited()),
+            }[kind]
+            for _ in range(count // 100):
+                for job in [submit() for _ in range(100)]:
+                    await job
+    return 1e6 / watch.each
+
+
+def awaited():
+    heading("Awaited on uvloop, 100 in flight")
+    for work, kinds, peer in (
+        ("empty jobs, awaited", ("job", "executor"), "run_in_executor"),
+        ("empty async jobs", ("async job", "semaphore"), "tasks and Semaphore"),
+    ):
+        row(work, *medians(*[lambda kind=kind: uvloop.run(awaited_rate(kind)) for kind in kinds]), peer, unit="/s")
+
+
+def time_per_job(count):
+    """All are registered, with scattered priorities, before the first may start."""
+    chance, gate = random.Random(0), threading.Event()
+    priorities = [chance.randrange(1000) for _ in range(count - WORKERS)]
+    with Scheduler(WORKERS) as jobs, Stopwatch(count) as watch:
+        for _ in range(WORKERS):
+            jobs.submit(gate.wait)
+        handles = [jobs.submit(nothing, priority=priority) for priority in priorities]
+        gate.set()
+        for job in handles:
+            job.result()
+    return watch.each
+
+
+def scale():
+    heading("Time per job, by how many are registered")
+    counts = (1000, 8192, 65_536)
+    for count, each in zip(counts, medians(*[partial(time_per_job, count) for count in counts]), strict=True):
+        figure(f"{count:,} jobs", each)
+
+
+def lateness():
+    heading("Start lateness of 2,000 delayed jobs in 2 s, and idle CPU")
+    chance = random.Random(0)
+    with Scheduler(WORKERS) as jobs:
+        delays = [chance.uniform(0.1, 2.1) for _ in range(2000)]
+        handles = [(time.monotonic() + delay, jobs.submit(time.monotonic, delay=delay)) for delay in delays]
+        late = [(job.result() - due) * 1e3 for due, job in handles]
+        for name, share in (("p50", 0.5), ("p99", 0.99)):
+            figure(f"lateness, {name}", percentile(late, share), "ms")
+        for schedule in ({"every": 3600}, {"cron": "@yearly"}):
+            for _ in range(1000):
+                jobs.submit(nothing, **schedule)
+            with Stopwatch(3, time.process_time) as watch:
+                time.sleep(3)
+            figure(f"idle CPU, with 1,000 {next(iter(schedule))} jobs waiting", watch.each / 1e4, "%")
+
+
+if __name__ == "__main__":
+    run_sections(headline, shapes, awaited, scale, lateness)

@@ -1,0 +1,27 @@
+import pytest
+from durable.sites import PostgresSite, SqliteSite
+from servers import PostgresServer
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    pytest.importorskip("psycopg")
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    with SqliteSite(tmp_path / "jobs.db") as site:
+        yield site
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    with PostgresSite(postgres_server) as site:
+        yield site
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def site(request):
+    return request.getfixturevalue(request.param)

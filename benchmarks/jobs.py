@@ -112,10 +112,10 @@ def awaited():
         row(work, *medians(*[lambda kind=kind: uvloop.run(awaited_rate(kind)) for kind in kinds]), peer, unit="/s")
 
 
-def time_per_job(count):
-    """All are registered, with scattered priorities, before the first may start."""
+def time_per_job(count, ranks):
+    """All are registered before the first may start."""
     chance, gate = random.Random(0), threading.Event()
-    priorities = [chance.randrange(1000) for _ in range(count - WORKERS)]
+    priorities = [chance.randrange(ranks) for _ in range(count - WORKERS)]
     with Scheduler(WORKERS) as jobs, Stopwatch(count) as watch:
         for _ in range(WORKERS):
             jobs.submit(gate.wait)
@@ -128,9 +128,9 @@ def time_per_job(count):
 
 def scale():
     heading("Time per job, by how many are registered")
-    counts = (1000, 8192, 65_536)
-    for count, each in zip(counts, medians(*[partial(time_per_job, count) for count in counts]), strict=True):
-        figure(f"{count:,} jobs", each)
+    shapes = list(itertools.product((1000, 65_536), (1, 1000)))
+    for (count, ranks), each in zip(shapes, medians(*[partial(time_per_job, *s) for s in shapes]), strict=True):
+        figure(f"{count:,} jobs, {'one priority' if ranks == 1 else 'scattered priorities'}", each)
 
 
 def lateness():

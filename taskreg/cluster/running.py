@@ -6,11 +6,11 @@ from __future__ import annotations
 from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
-from types import CoroutineType
 from typing import TYPE_CHECKING, Any, Final
 
 from taskreg.cluster.replay import Record
 from taskreg.cluster.replies import Replies
+from taskreg.core.awaitables import as_coroutine
 from taskreg.core.timers import Entry, tick_after
 from taskreg.wire.message import Message
 
@@ -52,8 +52,7 @@ class Run(Entry):
         self._watch_deadline()
 
     def start(self, awaitable: Any, context: Any) -> None:
-        coroutine = awaitable if type(awaitable) is CoroutineType else _wait_for(awaitable)
-        self.follow(self._inbound.loop.create_task(coroutine, context=context))
+        self.follow(self._inbound.loop.create_task(as_coroutine(awaitable), context=context))
 
     def follow(self, future: Any) -> None:
         self.future = future
@@ -136,7 +135,3 @@ class Run(Entry):
             self._inbound.report_overdue(self._request)
             if self._handler.cancel:
                 self.future.cancel()
-
-
-async def _wait_for(awaitable: Any) -> object:
-    return await awaitable

@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """Runs what callbacks return: each awaitable on the loop of its scheduling call, kept alive to its end."""
 
 from __future__ import annotations
@@ -6,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any
+
+from mypy_extensions import mypyc_attr
 
 Ending = Callable[[object, BaseException | None], None]
 
@@ -26,26 +29,27 @@ class Background:
 
     def on(self, loop: Any) -> set[Any]:
         """The asyncio tasks under way on `loop`. Only that loop's thread may look inside."""
-        if loop not in self._running:
-            for other in list(self._running):
-                if other.is_closed():
-                    self._running.pop(other, None)
+        running = self._running.get(loop)
+        if running is not None:
+            return running
+        for other in list(self._running):
+            if other.is_closed():
+                self._running.pop(other, None)
         return self._running.setdefault(loop, set())
 
-    def start(self, awaitable: Awaitable[object], loop: Any, here: bool, context: Context, ending: Ending) -> Run:
+    def start(self, awaitable: Any, loop: Any, here: bool, context: Any, ending: Ending) -> Run:
         """Run `awaitable` on `loop`, which `here` says is this thread's, then call `ending(value, error)`."""
         if loop is None:
             raise refusal(awaitable, "no event loop was running when it was scheduled")
         if loop.is_closed():
             raise refusal(awaitable, _LOOP_CLOSED)
-        run = Run(awaitable, loop, ending)
-        handover = _Handover(self.on(loop), run, context.copy())
+        run = Run(awaitable, loop, ending, self.on(loop))
         if here:
-            handover.arrive()
+            run.begin(context.copy())
         else:
             # If the loop closes first, the handover says so as it is dropped.
             with suppress(RuntimeError):
-                loop.call_soon_threadsafe(handover.arrive)
+                loop.call_soon_threadsafe(_Handover(run, context.copy()).arrive)
         return run
 
 
@@ -55,7 +59,8 @@ _LOOP_CLOSED = "the event loop that it was scheduled from has closed"
 class Run:
     """One awaitable under way."""
 
-    def __init__(self, awaitable: Awaitable[object], loop: Any, ending: Ending) -> None:
+    def __init__(self, awaitable: Awaitable[object], loop: Any, ending: Ending, running: set[Any]) -> None:
+        self._running = running
         self.awaitable = awaitable
         self.loop = loop
         self.ending = ending
@@ -71,15 +76,14 @@ class Run:
         if self.task is not None:
             self.task.cancel()
 
-    def begin(self, running: set[Any], context: Context) -> None:
-        awaitable = self.awaitable
-        coroutine = awaitable if hasattr(awaitable, "cr_frame") else _wait_for(awaitable)
+    def begin(self, context: Context) -> None:
+        coroutine = as_coroutine(self.awaitable)
         self.task = self.loop.create_task(coroutine, context=context)
-        running.add(self.task)
-        self.task.add_done_callback(running.discard)
+        self._running.add(self.task)
         self.task.add_done_callback(self._finished)
 
     def _finished(self, task: Any) -> None:
+        self._running.discard(task)
         self.done = True
         self.task = None
         try:
@@ -90,23 +94,27 @@ class Run:
             self.ending(value, None)
 
 
+@mypyc_attr(native_class=False)
 class _Handover:
     """Held only by the loop's queue, so that a loop which closes without running it is noticed."""
 
-    def __init__(self, running: set[Any], run: Run, context: Context) -> None:
-        self._running = running
+    def __init__(self, run: Run, context: Context) -> None:
         self._run: Run | None = run
         self._context = context
 
     def arrive(self) -> None:
         run, self._run = self._run, None
         assert run is not None
-        run.begin(self._running, self._context)
+        run.begin(self._context)
 
     def __del__(self) -> None:
         if self._run is not None:
             self._run.done = True
             self._run.ending(None, refusal(self._run.awaitable, _LOOP_CLOSED))
+
+
+def as_coroutine(awaitable: Any) -> Any:
+    return awaitable if hasattr(awaitable, "cr_frame") else _wait_for(awaitable)
 
 
 async def _wait_for(awaitable: Awaitable[object]) -> object:

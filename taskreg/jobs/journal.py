@@ -7,10 +7,11 @@ import logging
 from _thread import get_ident
 from collections import deque
 from contextvars import Context
+from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Final
 
 from taskreg.core.hub import Hub
-from taskreg.jobs.calendars import to_datetime
 from taskreg.jobs.job import BLOCKED, CANCELLED, FAILED, SUCCEEDED, Job
 from taskreg.jobs.reports import Execution, JobEvent, SchedulerStats
 from taskreg.jobs.states import JobState, Urgency
@@ -23,6 +24,9 @@ _LATENESS_BOUNDS: Final = [1_000_000 * ms for ms in (1, 5, 10, 50, 100, 500, 100
 
 log: Final = logging.getLogger("taskreg.jobs")
 _is_enabled: Final[Any] = log.isEnabledFor
+_from_timestamp: Final[Any] = datetime.fromtimestamp
+_event: Final[Any] = partial(tuple.__new__, JobEvent)
+_URGENCIES: Final = list(Urgency)
 _DEBUG: Final = logging.DEBUG
 _LEVELS: Final = {
     "submitted": logging.DEBUG,
@@ -112,7 +116,8 @@ class Journal:
         if len(self._events) == MAX_EVENTS:
             self._hub.discard(self._events.popleft())
             self._dropped += 1
-        self._events.append((kind, self._hub.wall_instant(), details, cause))
+        # The wall clock is read later: interpreted code may lose the GIL here, and threads would queue for the lock.
+        self._events.append((kind, self._hub.now_ns(), details, cause))
         self.has_events = True
 
     def deliver(self) -> bool:
@@ -130,18 +135,20 @@ class Journal:
         return True
 
     def _deliver_one(self) -> bool:
-        with self._hub.lock:
+        hub = self._hub
+        with hub.lock:
             if not self._events:
                 self.has_events = False
                 self.courier = 0
                 return False
-            kind, instant, details, cause = self._events.popleft()
+            kind, posted, details, cause = self._events.popleft()
         level = _LEVELS.get(kind, logging.WARNING)
         is_logged = _is_enabled(level)
         if not is_logged and self._on_event is None:
             return True
         job_id, name, attempts, urgency, lateness, error = details
-        event = JobEvent(kind, to_datetime(instant), job_id, name, attempts, Urgency(urgency), seconds(lateness), error)
+        moment = _from_timestamp(hub.driver.wall_time() - (hub.now_ns() - posted) / 1e9, UTC)
+        event: Any = _event((kind, moment, job_id, name, attempts, _URGENCIES[urgency], seconds(lateness), error))
         if is_logged:
             traced = cause if cause is not None and cause.__traceback__ is not None else None
             log.log(level, "%s", event, exc_info=traced, extra={"job_event": event})
@@ -149,7 +156,7 @@ class Journal:
             try:
                 result = self._on_event(event)
                 if result is not None:
-                    self._hub.keep_alive(result, self.loop, Context(), 0)
+                    hub.keep_alive(result, self.loop, Context(), 0)
             except (Exception, SystemExit):
                 log.exception("on_event raised at: %s", event)
         return True

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from taskreg.core.explain import plain
 from taskreg.jobs.states import JobState, Urgency
 
 
-@dataclass(frozen=True, slots=True)
-class JobEvent:
+class JobEvent(NamedTuple):
     """Something that happened to a job. `job_id` is None if it happened to the store."""
 
     kind: str

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-from jobs.helpers import NOON, PATIENCE
+from jobs.helpers import NOON, PATIENCE, until
 
 from taskreg import RetryPolicy
 from taskreg.jobs import Fenced, JobConflict, JobNotFound, JobState, Scheduler, Urgency
@@ -287,6 +287,17 @@ def test_text_stays_text(a):
         for name, parent in zip(names, [None, *names], strict=False):
             a.declare(name, args=[name], after=parent)
     assert [(claim.id, claim.args) for claim in a.work()] == [(name, [name]) for name in names]
+
+
+def test_calls_that_share_a_commit_each_get_their_own_answer(a):
+    a.declare("taken", priority=1)
+    line = a.store._line
+    with ThreadPoolExecutor(4) as pool:
+        with line.lock:
+            calls = [pool.submit(a.declare, name) for name in ("first", "taken", "second", "first")]
+            until(lambda: len(line.riders) == 4)
+        assert [type(call.exception()) for call in calls] == [type(None), JobConflict, type(None), type(None)]
+    assert sorted(ids(a.store.jobs())) == ["first", "second", "taken"] and not line.riders
 
 
 def test_racing_owners_make_one_store_one_row_and_one_claim_each(site):

@@ -27,6 +27,9 @@ class Waiters:
     def __init__(self) -> None:
         self._wakes: dict[str, list[Callable[[], None]]] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._wakes)
+
     @contextmanager
     def waiting(self, job_id: str, wake: Callable[[], None]) -> Iterator[None]:
         wakes = self._wakes.setdefault(job_id, [])

@@ -37,7 +37,7 @@ TRUSTED_SHARE = 0.9
 LOOK_SECONDS = 2.0
 # The least time after a round that did nothing, however often the bell rings.
 _PAUSE_SECONDS = 0.01
-# How long an outcome waits for the others of its round, to share their commit.
+# How long an outcome waits for others, and for new jobs, to share their commit.
 _GATHER_SECONDS = 0.001
 # Handlers are often registered just after entering, so a job without one is not reported at once.
 _STRANDED_SECONDS = 0.5
@@ -68,6 +68,8 @@ class Runner:
         self._is_leaving = False
         self._has_given_up = False
         self._failures = 0
+        # How many rounds in a row have claimed a job for every free worker.
+        self._full_rounds = 0
         self._began = time.monotonic()
         self._stranded: list[Change] = []
         self._reported: set[tuple[str, str | None]] = set()
@@ -116,7 +118,7 @@ class Runner:
             if self._is_rung or self._tickets.called:
                 end = min(end, earliest)
             if not self._failures and (ready := sum(holding.has_news() for holding in self._held.values())):
-                if ready == len(self._held):
+                if ready == len(self._held) and (self._full_rounds > 1 or self._waiters):
                     return
                 end = earliest = latest = min(now + _GATHER_SECONDS, latest)
             if now >= end:
@@ -139,6 +141,7 @@ class Runner:
         reports = [holding.report(renew, self._is_leaving) for holding in holdings]
         reply = self._store.exchange(self._holder, reports, room)
         self._apply(holdings, reports, called, reply, asked_at)
+        self._full_rounds = self._full_rounds + 1 if len(reply.claims) >= room.workers else 0
 
         now = time.monotonic()
         latest = now + LOOK_SECONDS
@@ -148,7 +151,8 @@ class Runner:
             latest = min(latest, now + _STRANDED_SECONDS)
         for holding in self._held.values():
             latest = min(latest, holding.asked_at + self._lease / 2)
-        return now if reply.claims or reply.changes else now + _PAUSE_SECONDS, latest
+        pause = _GATHER_SECONDS if reply.claims else 0 if reply.changes else _PAUSE_SECONDS
+        return now + pause, latest
 
     def _apply(
         self, holdings: list[Holding], reports: list[Report], called: list[Job[Any]], reply: Reply, asked_at: float

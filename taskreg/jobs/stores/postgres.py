@@ -12,8 +12,9 @@ from typing import Any
 
 from taskreg.core.durations import Duration
 from taskreg.jobs.errors import StoreCorrupt, StoreError, StoreUnavailable, missing_extra
+from taskreg.jobs.stores.line import Line
 from taskreg.jobs.stores.protocol import KEEP_RECEIPTS
-from taskreg.jobs.stores.sql import LOCK_SECONDS, Line, SqlStore
+from taskreg.jobs.stores.sql import LOCK_SECONDS, SqlStore
 
 try:
     import psycopg

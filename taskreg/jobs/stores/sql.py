@@ -1,14 +1,7 @@
-"""A `Store` on any SQL database: connections, transactions and failures. A subclass is the dialect.
-
-No connection crosses a fork. SQLite can corrupt a file if one does, and PostgreSQL would mix two processes' words
-on one socket. So a fork waits for calls in progress, and closes every connection first.
-"""
+"""A `Store` on any SQL database: transactions and failures. A subclass is the dialect."""
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -20,6 +13,7 @@ from taskreg.jobs.states import JobState
 from taskreg.jobs.stores import editing, viewing
 from taskreg.jobs.stores.encoding import is_name
 from taskreg.jobs.stores.exchange import exchange
+from taskreg.jobs.stores.line import Line, Rider
 from taskreg.jobs.stores.protocol import Definition, Holder, Order, Reply, Report, Room, StoredJob
 from taskreg.jobs.stores.row import COLUMNS
 from taskreg.jobs.stores.schema import TABLES
@@ -30,25 +24,6 @@ T = TypeVar("T")
 # How long a call waits for another process's lock, and how often it starts again after losing a race.
 LOCK_SECONDS = 10
 MAX_TRIES = 20
-
-
-class Line:
-    """One connection, opened when it is needed, for one thread at a time."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.connection: Connection | None = None
-        with _lines_lock:
-            _lines.add(self)
-
-    def hang_up(self) -> None:
-        """The lock is held."""
-        connection, self.connection = self.connection, None
-        if connection is not None:
-            connection.close()
-
-    def __del__(self) -> None:
-        self.hang_up()
 
 
 class SqlStore:
@@ -79,10 +54,7 @@ class SqlStore:
                     line.lock.release()
 
     def declare(self, definitions: Sequence[Definition]) -> None:
-        first = definitions[0] if len(definitions) == 1 else None
-        if first and editing.is_simply_due(first) and self._call(self._line, editing.insert_due, first):
-            self._ring()
-        else:
+        if not (len(definitions) == 1 and editing.is_simply_due(definitions[0]) and self._ride(definitions[0])):
             self._transact(self._line, True, editing.declare, definitions)
 
     def exchange(self, holder: Holder, reports: Sequence[Report], room: Room) -> Reply:
@@ -167,68 +139,76 @@ class SqlStore:
         for ring in tuple(self._watchers):
             ring()
 
-    def _transact(self, line: Line, writes: bool, operation: Callable[..., T], *args: Any) -> T:
-        return self._call(line, partial(self._in_transaction, writes, operation), *args)
+    def _ride(self, job: Definition) -> bool:
+        """False if it takes a closer look."""
+        line, rider = self._line, Rider(job)
+        line.riders.append(rider)
+        try:
+            with line.lock:
+                if rider.is_committed:
+                    return True
+                self._call_locked(line, self._commit_riders, rider)
+        finally:
+            with suppress(ValueError):
+                line.riders.remove(rider)
+        return rider.is_committed
 
-    def _in_transaction(self, writes: bool, operation: Callable[..., T], connection: Connection, *args: Any) -> T:
+    def _commit_riders(self, connection: Connection, rider: Rider) -> None:
+        if len(self._line.riders) > 1:
+            self._in_transaction(self._line, True, lambda transaction: None, connection)
+        elif editing.insert_due(connection, rider.job):
+            rider.is_committed = True
+            self._ring()
+
+    def _transact(self, line: Line, writes: bool, operation: Callable[..., T], *args: Any) -> T:
+        return self._call(line, partial(self._in_transaction, line, writes, operation), *args)
+
+    def _in_transaction(
+        self, line: Line, writes: bool, operation: Callable[..., T], connection: Connection, *args: Any
+    ) -> T:
         try:
             connection.begin(writes)
             transaction = Transaction(connection, self.name, self._keep_receipts)
             result = operation(transaction, *args)
             transaction.settle()
             transaction.flush()
+            waiting = [rider for rider in line.riders.copy() if not rider.is_committed] if writes else []
+            taken = [rider for rider in waiting if editing.insert_due(connection, rider.job)]
+            has_news = transaction.has_news or bool(taken)
         except BaseException:
             with suppress(*self._errors):
                 connection.rollback()
             raise
         try:
-            connection.commit(transaction.has_news)
+            connection.commit(has_news)
         except self._errors as error:
             # It may have been committed, so it is not for this layer to try again.
             raise self._failure(error) from None
-        if transaction.has_news:
+        for rider in taken:
+            rider.is_committed = True
+        if has_news:
             self._ring()
         return result
 
     def _call(self, line: Line, operation: Callable[..., T], *args: Any) -> T:
         with line.lock:
-            for _ in range(MAX_TRIES):
-                was_idle = line.connection is not None
-                try:
-                    if line.connection is None:
-                        line.connection = self._connect()
-                    return operation(line.connection, *args)
-                except Raced:
-                    continue
-                except self._errors as error:
-                    line.hang_up()
-                    if not self._is_passing(error, was_idle):
-                        # The driver's own exception may hold the password.
-                        raise self._failure(error) from None
-                except (StoreUnavailable, KeyboardInterrupt):
-                    line.hang_up()
-                    raise
+            return self._call_locked(line, operation, *args)
+
+    def _call_locked(self, line: Line, operation: Callable[..., T], *args: Any) -> T:
+        for _ in range(MAX_TRIES):
+            was_idle = line.connection is not None
+            try:
+                if line.connection is None:
+                    line.connection = self._connect()
+                return operation(line.connection, *args)
+            except Raced:
+                continue
+            except self._errors as error:
+                line.hang_up()
+                if not self._is_passing(error, was_idle):
+                    # The driver's own exception may hold the password.
+                    raise self._failure(error) from None
+            except (StoreUnavailable, KeyboardInterrupt):
+                line.hang_up()
+                raise
         raise StoreUnavailable(f"the store {self.name} is too busy: {MAX_TRIES} tries each lost to another writer")
-
-
-_lines: weakref.WeakSet[Line] = weakref.WeakSet()
-_lines_lock = threading.Lock()
-_held: list[Line] = []
-
-
-def _before_fork() -> None:
-    _lines_lock.acquire()
-    for line in list(_lines):
-        line.lock.acquire()
-        _held.append(line)
-        line.hang_up()
-
-
-def _after_fork() -> None:
-    while _held:
-        _held.pop().lock.release()
-    _lines_lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -131,6 +131,8 @@ class SqliteStore(SqlStore):
                 if verdict != "ok":
                     raise StoreCorrupt(f"the store {self.name} is damaged: {' '.join(verdict.split())}")
             self._is_checked = True
+            # A commit writes a few small rows to several pages. This takes effect only in a new file.
+            connection.read("PRAGMA page_size = 2048")
             connection.read("PRAGMA journal_mode = WAL")
             connection.read("PRAGMA synchronous = FULL")
             # On macOS, fsync alone leaves the data in the drive's cache.

@@ -6,10 +6,11 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 SOURCES := $(shell find taskreg -name '*.py') setup.py pyproject.toml
 BENCHMARKS ?= registry wire interfaces purgatory cluster jobs durable
+SEEDS ?= 10000
 
 export TASKREG_PURE := $(if $(filter pure,$(BUILD)),1,0)
 
-.PHONY: demo test lint bench simulate soak fuzz bindings clean
+.PHONY: demo test lint bench report simulate soak fuzz bindings clean
 
 demo: $(VENV)/installed
 	$(BIN)/taskreg demo
@@ -25,6 +26,15 @@ lint: $(VENV)/extra-test
 
 bench: $(VENV)/installed $(VENV)/extra-bench
 	cd benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit; done
+
+# Rewrites the figures and the chart in docs/performance.md.
+report:
+	rm -f results.jsonl
+	for build in compiled pure; do TASKREG_BENCH_RESULTS=$(CURDIR)/results.jsonl $(MAKE) bench BUILD=$$build || exit; done
+	cd benchmarks && $(BIN)/python report.py ../results.jsonl
+
+simulate: $(VENV)/installed $(VENV)/extra-test
+	cd tests && TASKREG_SIM_SEEDS=$(SEEDS) $(BIN)/pytest -q cluster/test_simulation.py
 
 soak: $(VENV)/installed $(VENV)/extra-test
 	cd benchmarks && $(BIN)/python soak.py $(ARGS)

@@ -12,7 +12,7 @@ from pathlib import Path
 import taskreg
 
 BUILD = "compiled" if taskreg.COMPILED else "pure"
-# Every row is also appended here, as a line of JSON, for the chart.
+# All that is printed is also appended here, as lines of JSON, for `report.py`.
 RESULTS = os.environ.get("TASKREG_BENCH_RESULTS")
 
 
@@ -31,7 +31,14 @@ def run_sections(*sections):
         known[name]()
 
 
+def record(**fields):
+    if RESULTS:
+        with open(RESULTS, "a", encoding="utf-8") as file:
+            print(json.dumps({"build": BUILD, **fields}), file=file)
+
+
 def heading(text):
+    record(heading=text)
     print(f"\n## {text} ({BUILD})\n", flush=True)
 
 
@@ -42,24 +49,13 @@ def row(work, ours, peer, peer_name, *, unit="us", goal=None):
     print(
         f"{work:<52} {number(ours):>9} {unit:<5} {peer_name:<20} {number(peer):>9} {ratio:6.2f}x{verdict}", flush=True
     )
-    if RESULTS:
-        record = {
-            "work": work,
-            "build": BUILD,
-            "ours": ours,
-            "peer": peer,
-            "peer_name": peer_name,
-            "unit": unit,
-            "ratio": ratio,
-            "goal": goal,
-        }
-        with open(RESULTS, "a", encoding="utf-8") as file:
-            print(json.dumps(record), file=file)
+    record(work=work, ours=ours, unit=unit, peer=peer, peer_name=peer_name, ratio=ratio, goal=goal)
 
 
 def figure(work, value, unit="us"):
     """Print a measurement that has no peer."""
     print(f"{work:<52} {number(value):>9} {unit}", flush=True)
+    record(work=work, ours=value, unit=unit)
 
 
 def number(value):

@@ -1,8 +1,10 @@
 """Jobs run on real threads, so tests hold them at gates and wait for what they do."""
 
+import os
 import threading
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 
 from taskreg.jobs import current_job
 
@@ -61,3 +63,15 @@ class Gate:
         gate = cls()
         gate.job = jobs.submit(gate, **keywords)
         return gate.reached()
+
+
+# These two run in isolated processes, which can import this module but not a test's.
+
+
+def hang(path):
+    Path(path).write_text(str(os.getpid()))
+    threading.Event().wait()
+
+
+async def attempt_number():
+    return current_job().attempt

@@ -3,19 +3,13 @@ import os
 import signal
 import sys
 import threading
-from pathlib import Path
 
 import pytest
-from jobs.helpers import fail, until
+from jobs.helpers import attempt_number, fail, hang, until
 
-from taskreg.jobs import DeadlineExceeded, JobFailed, WorkerCrashed, current_job
+from taskreg.jobs import DeadlineExceeded, JobFailed, WorkerCrashed
 
 pytest.importorskip("pebble")
-
-
-def hang(path):
-    Path(path).write_text(str(os.getpid()))
-    threading.Event().wait()
 
 
 def hanging(jobs, path, **keywords):
@@ -29,10 +23,6 @@ def is_alive(pid):
     except ProcessLookupError:
         return False
     return True
-
-
-async def attempt_number():
-    return current_job().attempt
 
 
 def test_the_process_is_pooled_and_carries_values_and_errors(jobs):

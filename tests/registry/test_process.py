@@ -21,6 +21,29 @@ def test_importing_starts_no_thread_and_loads_no_extra():
     """) == ["1 []"]
 
 
+def test_every_module_imports_without_posix_only_calls():
+    assert output("""
+        import asyncio, importlib, multiprocessing.context, os, pkgutil, select, signal, socket, sys, time
+        # Other people's libraries choose by platform, so they are loaded before this one is disguised.
+        import nats.aio.client, pebble, prometheus_client, psycopg, rich.live
+        for name in "fcntl grp pty pwd resource termios tty".split():
+            sys.modules[name] = None
+        for module, names in {
+            os: "fork register_at_fork getuid geteuid getpgid killpg setsid pipe2 fchmod sched_getaffinity O_CLOEXEC",
+            signal: "SIGKILL SIGSTOP SIGCONT SIGHUP SIGALRM SIGBUS SIGCHLD SIGPIPE SIGQUIT pthread_sigmask setitimer",
+            select: "poll epoll",
+            socket: "AF_UNIX SO_REUSEPORT",
+            time: "clock_gettime clock_gettime_ns",
+        }.items():
+            for name in names.split():
+                vars(module).pop(name, None)
+        import taskreg
+        found = [module.name for module in pkgutil.walk_packages(taskreg.__path__, "taskreg.")]
+        loaded = [importlib.import_module(name) for name in found if not name.endswith(("__main__", "__mypyc"))]
+        print(len(loaded) > 100, taskreg.TaskRegistry().collect("x", 0.001).result())
+    """) == ["True []"]
+
+
 def test_exit_closes_the_registry():
     assert output("""
         import taskreg

@@ -6,7 +6,7 @@ from __future__ import annotations
 from typing import Final
 
 # From 100 microseconds to 10 seconds, in nanoseconds.
-LATENCY_BOUNDS: Final = [step * 10**power for power in range(4, 9) for step in (10, 25, 50)] + [10**10]
+LATENCY_BOUNDS: Final[list[int]] = [step * 10**power for power in range(4, 9) for step in (10, 25, 50)] + [10**10]
 
 
 class HandlerCounts:
@@ -39,5 +39,5 @@ class PeerCounts:
             if elapsed <= bound:
                 break
             bucket += 1
-        self.latencies[bucket] += 1
+        self.latencies[bucket] = self.latencies[bucket] + 1
         self.latency_ns += elapsed

@@ -6,8 +6,6 @@ from __future__ import annotations
 import logging
 from asyncio import CancelledError
 from contextvars import Context, copy_context
-from inspect import isawaitable
-from types import CoroutineType
 from typing import Any, Final
 
 from taskreg.cluster.counts import HandlerCounts
@@ -18,6 +16,7 @@ from taskreg.cluster.replay import Record, ReplayCache
 from taskreg.cluster.replies import Replies
 from taskreg.cluster.request import NS_PER_MS, REQUEST
 from taskreg.cluster.running import Handler, Run
+from taskreg.core.awaitables import is_awaitable
 from taskreg.core.explain import plain
 from taskreg.core.hub import Hub
 from taskreg.errors import ProtocolError
@@ -61,7 +60,7 @@ class Inbound:
         # Handlers see the variables of whoever started the node, and not one another's.
         self._context: Any = copy_context()
         self._context.run(TRACEPARENT.set, "")
-        self._flush_context = Context()
+        self.own_context = Context()
         self._dirty: list[Replies] = []
         self._scope_sender = ""
         self._scope_action = ""
@@ -160,8 +159,7 @@ class Inbound:
         except (Exception, CancelledError) as error:
             answer = self.answer(request, None, error)
         else:
-            kind = type(result)
-            if kind is CoroutineType or (result is not None and kind is not dict and isawaitable(result)):
+            if is_awaitable(result):
                 Run(self, handler, request, replies, record, deadline).start(result, context)
                 return now
             answer = self.answer(request, result, None)
@@ -180,7 +178,7 @@ class Inbound:
             if not replies.is_dirty:
                 replies.is_dirty = True
                 if not self._dirty:
-                    self.loop.call_soon(self.flush, context=self._flush_context)
+                    self.loop.call_soon(self.flush, context=self.own_context)
                 self._dirty.append(replies)
 
     def flush(self) -> None:

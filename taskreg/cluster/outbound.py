@@ -15,6 +15,7 @@ from taskreg.cluster.peer import Peer, fail
 from taskreg.cluster.request import Outgoing, RequestTask
 from taskreg.cluster.series import SeriesByAction, given_id
 from taskreg.core.durations import nanoseconds
+from taskreg.core.fanout import Sender
 from taskreg.core.hub import Hub
 from taskreg.core.quorum import Quorum, all_of
 from taskreg.core.voting import checked_quorum, equip, listening
@@ -111,7 +112,8 @@ class Outbound:
         return quorum
 
     def send(self, name: str, outgoing: Outgoing) -> None:
-        if _get_ident() == self._thread:
+        thread: int = _get_ident()
+        if thread == self._thread:
             self._enqueue(name, outgoing)
             return
         self._inbox.append((name, outgoing))
@@ -169,12 +171,12 @@ class Outbound:
                 task._abort()
 
 
-class Sending:
+class Sending(Sender):
     """A request's `send`."""
 
     def __init__(self, outbound: Outbound, outgoing: Outgoing) -> None:
         self._outbound = outbound
         self._outgoing = outgoing
 
-    def __call__(self, name: str) -> None:
-        self._outbound.send(name, self._outgoing)
+    def send_to(self, node: Any) -> None:
+        self._outbound.send(node, self._outgoing)

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Final
 
+from mypy_extensions import mypyc_attr
+
 from taskreg.cluster.counts import PeerCounts
 from taskreg.cluster.names import PING, PING_ID, RELEASE
 from taskreg.cluster.request import REQUEST, Outgoing
@@ -30,6 +32,7 @@ _RELEASE_BYTES: Final = 256 * 1024
 _SPARE_TICKETS: Final = 256
 
 
+@mypyc_attr(acyclic=True)
 class Ticket:
     """A request that was written and has no answer yet."""
 

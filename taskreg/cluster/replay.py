@@ -16,7 +16,7 @@ from taskreg.core.timers import NS_PER_TICK, Entry, TimerHeap
 
 _RECORD_OVERHEAD: Final = 256
 _BLOCK_BYTES: Final = 512
-_BLOCK_COST: Final = _BLOCK_BYTES + 384
+_BLOCK_COST: Final = _BLOCK_BYTES + 448
 # How long after its deadline a copy of a released request may still turn up.
 _BLOCK_GRACE_NS: Final = 60_000_000_000
 # Expiry times are rounded up to this many ticks, which keeps the heap's buckets few.
@@ -48,12 +48,19 @@ class Block(Kept):
     def __init__(self, key: bytes, expires: int) -> None:
         super().__init__(key, expires)
         self.bits = bytearray(_BLOCK_BYTES)
+        self._stem = key[:-1]
+
+    def covers(self, key: bytes) -> bool:
+        end = len(self._stem)
+        return len(key) == end + 2 and key[end] >> 4 == self.key[end] and key.startswith(self._stem)
 
 
 class ReplayCache:
     def __init__(self, limit: int, counts: HandlerCounts) -> None:
         self.records: dict[bytes, Record] = {}
         self._blocks: dict[bytes, Block] = {}
+        # A caller counts up, so the block last found is usually the next.
+        self._recent: Block | None = None
         self._heap = TimerHeap()
         self._limit = limit
         self._counts = counts
@@ -84,10 +91,10 @@ class ReplayCache:
             return
         self.discard(record)
         expires = record.expires + _BLOCK_GRACE_NS
-        block_key = _block_key(key)
-        block = self._blocks.get(block_key)
+        block = self._block_of(key)
         if block is None:
-            block = self._blocks[block_key] = Block(block_key, expires)
+            block = Block(_block_key(key), expires)
+            self._blocks[block.key] = block
             self._counts.replay_bytes += _BLOCK_COST
             self._schedule(block)
         elif expires > block.expires:
@@ -96,7 +103,7 @@ class ReplayCache:
         block.bits[bit >> 3] |= 1 << (bit & 7)
 
     def was_released(self, key: bytes) -> bool:
-        block = self._blocks.get(_block_key(key))
+        block = self._block_of(key)
         if block is None:
             return False
         bit = _bit(key)
@@ -113,14 +120,21 @@ class ReplayCache:
                 self.discard(kept)
             else:
                 del self._blocks[kept.key]
+                self._recent = None
                 self._counts.replay_bytes -= _BLOCK_COST
 
     def clear(self) -> None:
         self.records = {}
         self._blocks = {}
+        self._recent = None
         self._counts.replay_bytes = 0
         for entry in self._heap.entries():
             self._heap.remove(entry)
+
+    def _block_of(self, key: bytes) -> Block | None:
+        if self._recent is None or not self._recent.covers(key):
+            self._recent = self._blocks.get(_block_key(key))
+        return self._recent
 
     def _schedule(self, kept: Kept) -> None:
         self._heap.add(kept, (kept.expires // (NS_PER_TICK * _COARSE) + 1) * _COARSE)

@@ -17,6 +17,7 @@ NS_PER_MS: Final = 1_000_000
 REQUEST: Final = 1
 
 
+@mypyc_attr(acyclic=True)
 class Outgoing:
     """Shared by all the members. It does not hold the task, so a queue keeps no dropped task alive."""
 

@@ -56,7 +56,7 @@ class Run(Entry):
 
     def follow(self, future: Any) -> None:
         self.future = future
-        future.add_done_callback(self._ended)
+        future.add_done_callback(self._ended, context=self._inbound.own_context)
 
     def call_in_thread(self) -> object:
         if self._is_late():

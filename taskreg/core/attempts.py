@@ -5,10 +5,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from inspect import isawaitable
 from typing import Any
 
-from taskreg.core.awaitables import Ending
+from taskreg.core.awaitables import Ending, is_awaitable
 from taskreg.core.durations import nanoseconds
 from taskreg.core.events import Call, Waiter
 from taskreg.core.task import Task
@@ -58,7 +57,7 @@ def follow(task: Task[Any], result: object, ending: Ending) -> Any:
     if isinstance(result, Task):
         result._after_end(_InnerTask(result, partial(_queue_ending, task, ending)))
         return result
-    if not isawaitable(result):
+    if not is_awaitable(result):
         return None
     try:
         return task._hub.start(result, task._loop, task._own_context(), partial(_queue_ending, task, ending))

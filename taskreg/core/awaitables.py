@@ -6,16 +6,32 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
-from typing import Any
+from inspect import isawaitable
+from types import CoroutineType, GeneratorType
+from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
+from taskreg.core.checks import attribute
+
 Ending = Callable[[object, BaseException | None], None]
+_COROUTINE: Final[Any] = CoroutineType
+_GENERATOR: Final[Any] = GeneratorType
+
+
+def is_awaitable(value: object) -> bool:
+    """`inspect.isawaitable`, but quick for the usual answers."""
+    kind = type(value)
+    if value is None or kind is bool or kind is dict:
+        return False
+    if kind is _COROUTINE:
+        return True
+    return (kind is _GENERATOR or attribute(value, "__await__", None) is not None) and isawaitable(value)
 
 
 def refusal(awaitable: object, reason: str) -> TypeError:
     """The error for an awaitable that cannot be run."""
-    if hasattr(awaitable, "cr_frame"):
+    if type(awaitable) is _COROUTINE:
         # The error replaces the "never awaited" warning.
         awaitable.close()  # type: ignore[attr-defined]
     return TypeError(f"a callback returned an awaitable ({type(awaitable).__name__}), but {reason}")
@@ -80,7 +96,7 @@ class Run:
         coroutine = as_coroutine(self.awaitable)
         self.task = self.loop.create_task(coroutine, context=context)
         self._running.add(self.task)
-        self.task.add_done_callback(self._finished)
+        self.task.add_done_callback(self._finished, context=context)
 
     def _finished(self, task: Any) -> None:
         self._running.discard(task)
@@ -114,7 +130,7 @@ class _Handover:
 
 
 def as_coroutine(awaitable: Any) -> Any:
-    return awaitable if hasattr(awaitable, "cr_frame") else _wait_for(awaitable)
+    return awaitable if type(awaitable) is _COROUTINE else _wait_for(awaitable)
 
 
 async def _wait_for(awaitable: Awaitable[object]) -> object:

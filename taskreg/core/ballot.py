@@ -23,8 +23,9 @@ class Ballot:
         self.agreed: list[object] = []
         self.refusers: list[object] | None = None
         self.unreachable: list[object] | None = None
-        self.yes_sums = [0] * len(quorum._groups)
-        self.possible_sums = quorum._totals()
+        self.yes_sums = quorum._zeros.copy()
+        # The quorum's own list, until the first no.
+        self.possible_sums = quorum._totals
 
     def has_voted(self, node: object) -> bool:
         return node in self.answers or (self.given_up is not None and node in self.given_up)
@@ -42,6 +43,8 @@ class Ballot:
         self.quorum._shift(self.yes_sums, node, 1)
 
     def count_no(self, node: object) -> None:
+        if self.possible_sums is self.quorum._totals:
+            self.possible_sums = self.possible_sums.copy()
         if node in self.answers:
             self.refusers = _with(self.refusers, node)
         else:
@@ -55,7 +58,7 @@ class Ballot:
         return not self.quorum._holds(self.possible_sums, 0)
 
     def is_lost_by_refusals(self) -> bool:
-        sums = self.quorum._totals()
+        sums = self.quorum._totals.copy()
         for node in self.refusers or []:
             self.quorum._shift(sums, node, -1)
         return not self.quorum._holds(sums, 0)

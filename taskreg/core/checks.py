@@ -1,11 +1,14 @@
 # Compiled by mypyc.
 """Argument checks that give the same error in the compiled and the pure build."""
 
+import builtins
 from operator import index
 from typing import Any, Final
 
 # Here and in the other hot modules: mypyc looks a global up on each use, unless it is Final.
 _callable: Final[Any] = callable
+# The builtin finds a missing attribute without raising; mypyc's own version does not.
+attribute: Final[Any] = vars(builtins)["getattr"]
 
 
 def require_callable(value: object, name: str) -> None:

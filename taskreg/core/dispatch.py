@@ -3,17 +3,14 @@
 
 from __future__ import annotations
 
-import builtins
-from typing import Any, Final
+from typing import Any
 
+from taskreg.core.checks import attribute
 from taskreg.core.hub import Hub
 from taskreg.core.ids import id_key
 from taskreg.core.router import MUST_RUN, NAMELESS, REPEAT, TAKEN, Route, Shared
 from taskreg.errors import ProtocolError
 from taskreg.wire.message import Message, decode
-
-# The builtin finds a missing attribute without raising; mypyc's own version does not.
-_attribute: Final[Any] = vars(builtins)["getattr"]
 
 
 def process_response(hub: Hub, tid: object, message: Any, sender: object, ok: object) -> bool:
@@ -26,9 +23,9 @@ def process_response(hub: Hub, tid: object, message: Any, sender: object, ok: ob
         own_sender = message.sender
         own_ok = message.ok
     elif message is not None and type(message) is not dict:
-        if _attribute(message, "TransactionId", None) is None:
-            own_sender = _attribute(message, "sender", None)
-            own_ok = _attribute(message, "ok", True)
+        if attribute(message, "TransactionId", None) is None:
+            own_sender = attribute(message, "sender", None)
+            own_ok = attribute(message, "ok", True)
         elif message.Kind() != 0:
             return _unmatched(hub)
         else:

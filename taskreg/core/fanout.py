@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from taskreg.core.voting import QuorumTask
 
 
+class Sender:
+    """A `send` of the library's own, which is called directly, in no context."""
+
+    def send_to(self, node: Any) -> None:
+        raise NotImplementedError
+
+
 class Fanout(Event):
     """As an event, it makes the first sends."""
 
@@ -38,15 +45,15 @@ class Fanout(Event):
     def handle(self) -> None:
         task = self.task
         unasked = task._unasked
-        self._ask([node for node in task._ballot.quorum._members if node not in unasked], 1)
+        members = list(task._ballot.quorum._members)
+        self._ask([node for node in members if node not in unasked] if unasked else members, 1)
         self._set_hedge()
 
     def stop(self) -> None:
         """The lock is held."""
         self.stopped = True
-        for alarm in self._alarms:
-            self.task._hub.timers.remove(alarm)
-        self._alarms = []
+        while self._alarms:
+            self.task._hub.timers.remove(self._alarms.pop())
         self._hedge_alarm = None
 
     def stop_hedging(self) -> None:
@@ -124,6 +131,9 @@ class Fanout(Event):
     def _send_to(self, node: object, attempt: int) -> None:
         task = self.task
         try:
+            if isinstance(self.send, Sender):
+                self.send.send_to(node)
+                return
             result = task._own_context().run(self.send, node)
         except (KeyboardInterrupt, SystemExit):
             task.cancel()
@@ -157,7 +167,7 @@ class Fanout(Event):
             self._sent(node, self._sends.get(node, 0), None, error)
 
     def last_failure(self) -> BaseException | None:
-        return next(reversed(self._failures.values()), None)
+        return list(self._failures.values())[-1] if self._failures else None
 
 
 def _most_helpful(ballot: Ballot, unasked: dict[object, None]) -> object:

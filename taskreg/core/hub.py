@@ -11,13 +11,12 @@ import sys
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
-from inspect import isawaitable
 from typing import Any, Final
 
 from librt.threading import Lock
 from mypy_extensions import mypyc_attr
 
-from taskreg.core.awaitables import Background, Ending, Run
+from taskreg.core.awaitables import Background, Ending, Run, is_awaitable
 from taskreg.core.driver import Driver
 from taskreg.core.router import Route, Router
 from taskreg.core.timers import NEVER, NS_PER_TICK, Entry, TimerHeap
@@ -241,7 +240,7 @@ class Hub:
 
     def keep_alive(self, result: object, loop: Any, context: Any, owner: int) -> Run | None:
         """Run a callback's result if it is awaitable. A task or job is under way already, and needs no loop."""
-        if not isawaitable(result) or hasattr(result, "_runs_unawaited"):
+        if not is_awaitable(result) or hasattr(result, "_runs_unawaited"):
             return None
         return self.start(result, loop, context, partial(self._background_ended, owner))
 

@@ -37,6 +37,9 @@ class Quorum:
         self._parts = parts
         self._either = either
         self._depth: int = 1 + max([part._depth for part in parts]) if parts else 1
+        # Each group's sum with no member's weight, and with every member's. Copy one to change it.
+        self._zeros = [0] * len(groups)
+        self._totals = [group.total for group in groups]
         self._fewest: list[object] | None = None
 
     @property
@@ -79,19 +82,16 @@ class Quorum:
         return joined
 
     def _sums(self, nodes: Iterable[object]) -> list[int]:
-        sums = [0] * len(self._groups)
+        sums = self._zeros.copy()
         for node in nodes:
             self._shift(sums, node, 1)
         return sums
-
-    def _totals(self) -> list[int]:
-        return [group.total for group in self._groups]
 
     def _shift(self, sums: list[int], node: object, sign: int) -> None:
         """Add a node's weight to the sums, or with `sign` -1 take it away."""
         position = 0
         for group in self._groups:
-            sums[position] += sign * group.weights.get(node, 0)
+            sums[position] = sums[position] + sign * group.weights.get(node, 0)
             position += 1
 
     def _holds(self, sums: list[int], first: int) -> bool:
@@ -125,7 +125,7 @@ class Quorum:
         for group in self._groups:
             for node, weight in group.weights.items():
                 usefulness[node] = usefulness.get(node, 0.0) + weight / max(1, group.needed)
-        sums = self._totals()
+        sums = self._totals.copy()
         spared: set[object] = set()
         most_useful_first = sorted(self._members, key=usefulness.__getitem__, reverse=True)
         for node in reversed(most_useful_first):

@@ -16,7 +16,8 @@ class Tally:
         self.value = value
 
     def __iadd__(self, amount: Any) -> Tally:
-        self.value += _index(amount)
+        step: int = amount if type(amount) is int else _index(amount)
+        self.value += step
         return self
 
     def __isub__(self, amount: Any) -> Tally:

@@ -13,12 +13,11 @@ from _thread import get_ident
 from collections.abc import Callable, Generator
 from contextvars import Context, copy_context
 from functools import partial
-from inspect import isawaitable
 from typing import Any, ClassVar, Final, Generic, TypeVar
 
 from mypy_extensions import u8
 
-from taskreg.core.awaitables import refusal
+from taskreg.core.awaitables import is_awaitable, refusal
 from taskreg.core.checks import require_callable
 from taskreg.core.durations import Duration, wait_seconds
 from taskreg.core.events import Call, DoneCallback, Event, LoopWaiter, ThreadWaiter, Waiter
@@ -343,7 +342,7 @@ class Task(Route, Generic[T]):
 
     def _decisive(self, result: object, name: str) -> object:
         """The result of a callback that decides the outcome, and so cannot be put off."""
-        if result is not None and result is not True and result is not False and isawaitable(result):
+        if is_awaitable(result):
             raise refusal(result, f"{name} must answer at once")
         return result
 

@@ -21,7 +21,7 @@ from taskreg.core.ballot import Ballot
 from taskreg.core.checks import require_callable
 from taskreg.core.durations import NS_PER_SECOND, Duration, nanoseconds, positive_nanoseconds, wait_seconds
 from taskreg.core.events import Call, Event, LoopWaiter, ThreadWaiter
-from taskreg.core.fanout import Fanout
+from taskreg.core.fanout import Fanout, Sender
 from taskreg.core.hub import Hub
 from taskreg.core.ids import id_key
 from taskreg.core.quorum import Quorum
@@ -399,7 +399,8 @@ def equip(task: QuorumTask, send: object, retry: object, hedge: object, accept: 
         if retry is not None or hedge is not None:
             raise ValueError("retry and hedge need send, which is what they call")
         return
-    require_callable(send, "send")
+    if not isinstance(send, Sender):
+        require_callable(send, "send")
     if retry is not None and not isinstance(retry, RetryPolicy):
         raise TypeError(f"retry must be a RetryPolicy, not {type(retry).__name__}")
     interval = 0.0

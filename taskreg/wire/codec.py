@@ -18,8 +18,8 @@ MAX_MESSAGE_SIZE: Final = 2**31 - 2  # FlatBuffers' own limit
 MAX_TIMEOUT_MS: Final = 2**32 - 1
 
 _IDENTIFIER: Final = 0x47455254  # "TREG", read as a little-endian number
-_PADDING: Final = (b"", b"\0\0\0", b"\0\0", b"\0")  # to a multiple of 4, by length % 4
-_TERMINATOR: Final = (b"\0\0\0\0", b"\0\0\0", b"\0\0", b"\0")  # the same, but at least one NUL
+_PADDING: Final = [b"", b"\0\0\0", b"\0\0", b"\0"]  # to a multiple of 4, by length % 4
+_TERMINATOR: Final = [b"\0\0\0\0", b"\0\0\0", b"\0\0", b"\0"]  # the same, but at least one NUL
 _BULK_SIZE: Final = 1024  # a payload past this size is copied once, not through the writer
 
 # The optional fields, in the order that `encode` writes them.

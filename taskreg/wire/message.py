@@ -6,6 +6,8 @@ import math
 from typing import Any, Final, final
 from uuid import UUID
 
+from mypy_extensions import mypyc_attr
+
 from taskreg.wire.codec import MAX_TIMEOUT_MS, as_bytes, clamp_timeout, encode, locate_fields
 from taskreg.wire.payload import pack, unpack
 
@@ -32,6 +34,7 @@ _FROM_FRAME: Final = object()
 
 
 @final
+@mypyc_attr(free_list_len=1)
 class Message:
     """A request or response. Give it a `body` to be packed as MessagePack, or a `payload` of any bytes."""
 

@@ -54,7 +54,7 @@ def pack(body: object) -> bytes:
     try:
         payload: bytes = packer(body)
         if _check(payload):
-            _load(payload)  # a datetime or a ready-made extension value may be out of range
+            _load(payload, True)  # a datetime or a ready-made extension value may be out of range
     except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"cannot send this body: {error}") from None
     if len(payload) <= _KEPT_PACKER_SIZE:
@@ -68,15 +68,17 @@ def unpack(payload: object) -> Any:
     if not data:
         return None
     try:
-        _check(data)
-        return _load(data)
+        return _load(data, _check(data))
     except (ValueError, OverflowError) as error:
         raise ProtocolError(f"the payload is not a valid MessagePack body: {error}") from None
 
 
-def _load(payload: bytes) -> Any:
+def _load(payload: bytes, has_extensions: bool) -> Any:
     """The value in a payload that has passed `_check`."""
     if not _KEYS_WOULD_LEAK:
+        # Keywords are a large part of what a small body costs.
+        if not has_extensions:
+            return _unpackb(payload, strict_map_key=False)
         return _unpackb(payload, strict_map_key=False, timestamp=3, ext_hook=_unpack_extension)
     unpacker = _Unpacker(max_buffer_size=len(payload), timestamp=3, ext_hook=_unpack_extension)
     unpacker.feed(payload)
@@ -114,9 +116,11 @@ def _check(payload: bytes) -> bool:
     """Raise ValueError unless this is one whole value within the limits. True if it has extension values."""
     at: i64 = 0
     objects: i64 = 0
+    depth: i64 = 0
     left: i64 = 1  # values still to come in the innermost container; a map counts keys and values
     in_map = has_extensions = False
-    outer: list[int] = []  # for each container round that one: `left` * 2 + `in_map`
+    # For each container round that one which has more to come: its `left`, `depth` and `in_map`, in one number.
+    outer: list[int] | None = None
     uuid_keys: dict[int, set[int]] | None = None
     try:
         while True:
@@ -131,7 +135,8 @@ def _check(payload: bytes) -> bool:
                     break
                 left = outer.pop()
                 in_map = left & 1 == 1
-                left >>= 1
+                depth = left >> 1 & 255
+                left >>= 9
                 continue
 
             is_key = in_map and left & 1 == 0
@@ -141,9 +146,13 @@ def _check(payload: bytes) -> bool:
             if _is_container(first):
                 if is_key:
                     raise ValueError("a dict key is a tuple, list or dict")
-                if len(outer) == MAX_DEPTH:
+                if depth == MAX_DEPTH:
                     raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
-                outer.append(left * 2 + 1 if in_map else left * 2)
+                if left:
+                    if outer is None:
+                        outer = []
+                    outer.append(left << 9 | depth << 1 | (1 if in_map else 0))
+                depth += 1
                 in_map = _is_map(first)
                 left = length * 2 if in_map else length
                 objects += 1

@@ -100,7 +100,7 @@ class ReplayCache:
         elif expires > block.expires:
             block.expires = expires
         bit = _bit(key)
-        block.bits[bit >> 3] |= 1 << (bit & 7)
+        block.bits[bit >> 3] = block.bits[bit >> 3] | 1 << (bit & 7)
 
     def was_released(self, key: bytes) -> bool:
         block = self._block_of(key)

@@ -1,7 +1,8 @@
 """Worker processes for `isolate=True`.
 
-Each is a pebble pool of one, so that its death breaks no other job's channel. Pebble's threads poll, so a process
-that has been idle for a while is let go.
+Each is a pebble pool of one, so that its death breaks no other job's channel. The pool's one task serves jobs over
+a socket until the process dies, which spares each job the pool's three threads. Those poll, so a process that has been
+idle for a while is let go.
 """
 
 from __future__ import annotations
@@ -12,10 +13,12 @@ import multiprocessing.util  # Its exit handler joins children, so it must be re
 import os
 import pickle
 import signal
+import socket
 import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from inspect import iscoroutine
 from multiprocessing.context import SpawnContext, SpawnProcess
@@ -34,6 +37,7 @@ except ImportError:
     raise missing_extra("isolate=True", "isolate") from None
 
 IDLE_SECONDS = 10
+_EXIT_SECONDS = 1
 
 
 class RemoteTraceback(Exception):
@@ -56,20 +60,30 @@ class _OneProcess(SpawnContext):
 class _Worker:
     def __init__(self) -> None:
         self._context = _OneProcess()
-        self._pool = pebble.ProcessPool(1, initializer=_prepare, context=self._context)
         self._parent = os.getpid()
         self.is_killed = False
         _workers.add(self)
+        self._socket, far_end = socket.socketpair()
+        self._socket.settimeout(None)
+        self._replies = self._socket.makefile("rb")
+        with far_end:
+            self._pool = pebble.ProcessPool(1, initializer=_prepare, initargs=[far_end], context=self._context)
+            self._life = self._pool.schedule(_serve_all)
+        # A process that a job has forked may keep the far end open.
+        self._life.add_done_callback(self._hang_up)
 
-    def call(self, request: bytes, started: Callable[[], None]) -> bytes:
-        future = self._pool.schedule(_serve, args=(request,))
-        started()
-        try:
-            reply: bytes = future.result()
-        except Exception:
-            self.retire()
-            raise WorkerCrashed(self._cause_of_death()) from None
-        return reply
+    def call(self, request: object) -> Any:
+        with suppress(EOFError, OSError, pickle.UnpicklingError):
+            self._socket.sendall(pickle.dumps(request))
+            return pickle.load(self._replies)
+        # It may still be on its way out, and killing it would hide why.
+        wait([self._life], _EXIT_SECONDS)
+        self.retire()
+        raise WorkerCrashed(self._cause_of_death())
+
+    def _hang_up(self, life: object) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def is_usable(self) -> bool:
         process = self._context.process
@@ -85,6 +99,8 @@ class _Worker:
         self._pool.stop()  # type: ignore[no-untyped-call]
         self.kill()
         self._pool.join()
+        self._replies.close()
+        self._socket.close()
 
     def _cause_of_death(self) -> str:
         process = self._context.process
@@ -115,7 +131,7 @@ class Processes:
         self._is_closed = False
 
     def run(self, run: JobContext, work: Work, interruptible: Callable[[JobContext, Callable[[], None]], None]) -> Any:
-        request = pickle.dumps((run.id, run.attempt, run._due, run.fencing_epoch, self.pack_call(work)))
+        request = run.id, run.attempt, run._due, run.fencing_epoch, self.pack_call(work)
         worker = self._take()
         # A kill that comes after the reply must not hit the worker's next job.
         ours = [worker]
@@ -126,12 +142,12 @@ class Processes:
                     each.kill()
 
         try:
-            reply = worker.call(request, lambda: interruptible(run, kill))
+            interruptible(run, kill)
+            outcome, text, trace = worker.call(request)
         finally:
             with self._lock:
                 ours.clear()
             self._put_back(worker)
-        outcome, text, trace = pickle.loads(reply)
         if trace is None:
             return pickle.loads(outcome)
         try:
@@ -187,7 +203,14 @@ class Processes:
 # The rest runs in the worker process.
 
 
-def _prepare() -> None:
+_scheduler: socket.socket
+
+
+def _prepare(far_end: socket.socket) -> None:
+    # A socket crosses only as the process starts, so it cannot be the task's argument.
+    global _scheduler
+    _scheduler = far_end
+    far_end.settimeout(None)
     # A service manager signals the whole group; it is the scheduler that decides how long a job may go on.
     signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=_die_with_parent, daemon=True).start()
@@ -200,19 +223,24 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def _serve(request: bytes) -> bytes:
-    """Everything crosses as bytes, because an object that does not unpickle would break the pool."""
-    job_id, attempt, due, epoch, call = pickle.loads(request)
+def _serve_all() -> None:
+    requests = _scheduler.makefile("rb")
+    while True:
+        _scheduler.sendall(pickle.dumps(_serve(*pickle.load(requests))))
+
+
+def _serve(job_id: object, attempt: int, due: int, epoch: int, call: bytes) -> tuple[bytes, str | None, str | None]:
+    """The call and its outcome are pickled apart, so that one which does not unpickle fails only its job."""
     try:
         function, args, kwargs = pickle.loads(call)
         token = CURRENT.set(JobContext(job_id, attempt, due, Lease(epoch, float("inf"))))
         try:
             value = function(*args, **kwargs)
-            return pickle.dumps((pickle.dumps(asyncio.run(value) if iscoroutine(value) else value), None, None))
+            return pickle.dumps(asyncio.run(value) if iscoroutine(value) else value), None, None
         finally:
             CURRENT.reset(token)
     except BaseException as error:
         outcome = b""
         with suppress(Exception):
             outcome = pickle.dumps(as_failure(error))
-        return pickle.dumps((outcome, describe(error), traceback.format_exc()))
+        return outcome, describe(error), traceback.format_exc()

@@ -65,7 +65,7 @@ class Gate:
         return gate.reached()
 
 
-# These two run in isolated processes, which can import this module but not a test's.
+# These run in isolated processes, which can import this module but not a test's.
 
 
 def hang(path):
@@ -75,3 +75,9 @@ def hang(path):
 
 async def attempt_number():
     return current_job().attempt
+
+
+def crash_leaving_a_child(gate):
+    if os.fork() == 0:
+        until(Path(gate).exists)
+    os._exit(7)

@@ -1,11 +1,12 @@
 import ctypes
 import os
+import random
 import signal
 import sys
 import threading
 
 import pytest
-from jobs.helpers import attempt_number, fail, hang, until
+from jobs.helpers import attempt_number, crash_leaving_a_child, fail, hang, until
 
 from taskreg.jobs import DeadlineExceeded, JobFailed, WorkerCrashed
 
@@ -54,6 +55,19 @@ def test_a_crash_fails_that_job_by_name_and_the_next_runs(jobs, function, argume
     with pytest.raises(WorkerCrashed, match=words):
         crashing.result(60)
     assert following.result(60) == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_crash_is_seen_though_the_jobs_own_child_lives_on(jobs, tmp_path):
+    job = jobs.submit(crash_leaving_a_child, args=(tmp_path / "gate",), isolate=True)
+    with pytest.raises(WorkerCrashed, match="status 7"):
+        job.result(20)
+    (tmp_path / "gate").touch()
+
+
+def test_large_arguments_and_values_cross_whole(jobs):
+    data = random.randbytes(5_000_000)
+    assert jobs.submit(bytes.swapcase, args=(data,), isolate=True).result() == data.swapcase()
 
 
 def test_a_deadline_kills_that_process_alone(scheduler, clock, tmp_path):

@@ -19,11 +19,12 @@ from taskreg.core.driver import Driver
 from taskreg.core.durations import Duration, wait_seconds
 from taskreg.core.events import LoopWaiter, ThreadWaiter
 from taskreg.core.hub import Hub
+from taskreg.core.listener import node_down
 from taskreg.core.quorum import Quorum
 from taskreg.core.retry import schedule_retry
 from taskreg.core.tally import Tally
 from taskreg.core.task import Task
-from taskreg.core.voting import QuorumTask, node_down, prepare_quorum, start_quorum
+from taskreg.core.voting import QuorumTask, prepare_quorum, start_quorum
 from taskreg.drivers import process
 from taskreg.drivers.loop import AsyncioDriver
 from taskreg.errors import ErrorCode

@@ -16,6 +16,7 @@ from taskreg.cli.bodies import jsonable
 from taskreg.errors import ProtocolError
 from taskreg.wire import FrameReader, Message
 from taskreg.wire.codec import MAX_MESSAGE_SIZE
+from taskreg.wire.framing import is_bare
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,17 +44,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _is_bare(data: bytes) -> bool:
-    return data[4:8] == b"TREG"
-
-
 def _is_stream(data: bytes) -> bool:
     return data[8:12] == b"TREG"
 
 
 def _frames(source: BufferedReader) -> Iterator[bytes]:
     head = source.read(12)
-    if _is_bare(head):
+    if is_bare(head):
         yield head + source.read()
     elif _is_stream(head):
         yield from _split(chain([head], _chunks(source)))
@@ -87,7 +84,7 @@ def _from_hex(text: bytes) -> list[bytes]:
             data = bytes.fromhex("".join(line.lower().replace("0x", "").replace(":", "").split()))
         except ValueError:
             raise ProtocolError(f"it has no TREG identifier, and line {number} is not pairs of hex digits") from None
-        if _is_stream(data) or (data and not pieces) or (_is_bare(data) and not _lacks_a_frame(pieces[-1])):
+        if _is_stream(data) or (data and not pieces) or (is_bare(data) and not _lacks_a_frame(pieces[-1])):
             pieces.append(bytearray(data))
         elif data:
             pieces[-1] += data
@@ -97,7 +94,7 @@ def _from_hex(text: bytes) -> list[bytes]:
 def _lacks_a_frame(piece: bytearray) -> bool:
     """Whether it is a stream that stops right after a size."""
     at = 0
-    while at + 4 < len(piece) and not _is_bare(bytes(piece[at : at + 8])):
+    while at + 4 < len(piece) and not is_bare(bytes(piece[at : at + 8])):
         at += 4 + int.from_bytes(piece[at : at + 4], "little")
     return at + 4 == len(piece)
 

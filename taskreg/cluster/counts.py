@@ -5,8 +5,10 @@ from __future__ import annotations
 
 from typing import Final
 
+from taskreg.core.histogram import Histogram
+
 # From 100 microseconds to 10 seconds, in nanoseconds.
-LATENCY_BOUNDS: Final[list[int]] = [step * 10**power for power in range(4, 9) for step in (10, 25, 50)] + [10**10]
+_LATENCY_BOUNDS: Final = [step * 10**power for power in range(4, 9) for step in (10, 25, 50)] + [10**10]
 
 
 class HandlerCounts:
@@ -30,14 +32,4 @@ class PeerCounts:
         self.replies = 0
         self.silences = 0
         self.queued_bytes = 0
-        self.latency_ns = 0
-        self.latencies = [0] * (len(LATENCY_BOUNDS) + 1)
-
-    def time_reply(self, elapsed: int) -> None:
-        bucket = 0
-        for bound in LATENCY_BOUNDS:
-            if elapsed <= bound:
-                break
-            bucket += 1
-        self.latencies[bucket] = self.latencies[bucket] + 1
-        self.latency_ns += elapsed
+        self.latency = Histogram(_LATENCY_BOUNDS)

@@ -13,7 +13,7 @@ from taskreg.cluster.replies import Replies
 from taskreg.cluster.transport import Attachment, Link, Transport
 from taskreg.errors import ProtocolError
 from taskreg.wire.codec import MAX_MESSAGE_SIZE
-from taskreg.wire.framing import FrameReader
+from taskreg.wire.framing import FrameReader, is_bare
 
 if TYPE_CHECKING:
     from taskreg.cluster.session import Session
@@ -82,8 +82,8 @@ class NatsAttachment(Attachment):
         session = self.session
         arrived = session.hub.now_ns()
         # A lone frame is answered by a lone frame.
-        write = self._answer_bare if _is_bare(message.data) else self._answer
-        batch_limit = 0 if _is_bare(message.data) else session.outbound.batch_limit
+        write = self._answer_bare if is_bare(message.data) else self._answer
+        batch_limit = 0 if is_bare(message.data) else session.outbound.batch_limit
         replies = Replies(partial(write, message.reply), self.broker.backlog, batch_limit)
         try:
             frames = _frames(message.data)
@@ -144,12 +144,8 @@ class NatsLink(Link):
             peer.lose(ConnectionError(f"no answer to pings for {self._outbound.silence_limit} s"), self._outbound.stamp)
 
 
-def _is_bare(data: bytes) -> bool:
-    return data[4:8] == b"TREG"
-
-
 def _frames(data: bytes) -> list[bytes]:
-    if _is_bare(data):
+    if is_bare(data):
         return [data]
     reader = FrameReader(MAX_MESSAGE_SIZE)
     frames = reader.feed(data)

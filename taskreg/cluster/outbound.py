@@ -17,8 +17,9 @@ from taskreg.cluster.series import SeriesByAction, given_id
 from taskreg.core.durations import nanoseconds
 from taskreg.core.fanout import Sender
 from taskreg.core.hub import Hub
+from taskreg.core.listener import listening
 from taskreg.core.quorum import Quorum, all_of
-from taskreg.core.voting import checked_quorum, equip, listening
+from taskreg.core.voting import checked_quorum, equip
 from taskreg.wire.codec import as_bytes
 from taskreg.wire.payload import pack
 

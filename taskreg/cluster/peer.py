@@ -16,7 +16,7 @@ from taskreg.cluster.names import PING, PING_ID, RELEASE
 from taskreg.cluster.request import REQUEST, Outgoing
 from taskreg.cluster.series import Series
 from taskreg.core.dispatch import route
-from taskreg.core.voting import listening
+from taskreg.core.listener import listening
 from taskreg.wire.codec import encode, read_fields
 from taskreg.wire.message import Message
 
@@ -169,7 +169,7 @@ class Peer:
         ticket = self._waiting.get(key)
         if ticket is not None:
             del self._waiting[key]
-            counts.time_reply(now - ticket.sent)
+            counts.latency.add(now - ticket.sent)
             if now >= ticket.deadline:
                 counts.silences += 1
         elif self._long_forgotten:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from itertools import accumulate
 
-from taskreg.cluster.counts import LATENCY_BOUNDS, HandlerCounts, PeerCounts
-from taskreg.core.durations import NS_PER_SECOND
+from taskreg.cluster.counts import HandlerCounts, PeerCounts
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +43,11 @@ def node_stats(counts: HandlerCounts, peers: dict[str, PeerStats]) -> NodeStats:
 
 
 def peer_stats(counts: PeerCounts, unswept_silences: int) -> PeerStats:
-    bounds = [*(bound / NS_PER_SECOND for bound in LATENCY_BOUNDS), float("inf")]
     return PeerStats(
         counts.up,
         counts.replies,
         counts.silences + unswept_silences,
         counts.queued_bytes,
-        counts.latency_ns / NS_PER_SECOND,
-        tuple(zip(bounds, accumulate(counts.latencies), strict=True)),
+        counts.latency.total(),
+        counts.latency.buckets(),
     )

@@ -3,14 +3,11 @@
 
     pending --won or lost--> listening --all have answered, the timeout, cancel() or close()--> settled
 
-Any other ending settles it at once. The router and the heap hold a `Listener`, not the task. While a decided
-task has nothing left to do by itself, that hold is weak: if its owner drops it, it costs nothing more.
+Any other ending settles it at once. The router and the heap hold a `Listener`, not the task.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable
 from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
@@ -24,8 +21,9 @@ from taskreg.core.events import Call, Event, LoopWaiter, ThreadWaiter
 from taskreg.core.fanout import Fanout, Sender
 from taskreg.core.hub import Hub
 from taskreg.core.ids import id_key
+from taskreg.core.listener import Listener
 from taskreg.core.quorum import Quorum
-from taskreg.core.router import MUST_RUN, NAMELESS, REPEAT, TAKEN, Route, Shared
+from taskreg.core.router import MUST_RUN, NAMELESS, REPEAT, TAKEN
 from taskreg.core.task import (
     CANCELLED,
     FAILED,
@@ -41,65 +39,6 @@ from taskreg.core.timers import tick_after
 
 # Shared by the tasks that do not hedge, and never changed.
 _NOBODY: Final[dict[object, None]] = {}
-
-
-class Listener(Route):
-    """A quorum's place in the router and on the heap. Whatever reaches it holds the task until it rests."""
-
-    def __init__(self, hub: Hub, key: object) -> None:
-        self.hub = hub
-        self.keys: tuple[object, ...] = (key,)
-        self.task: QuorumTask | None = None
-        self.weak: Any = None
-
-    def leave(self) -> None:
-        self.hub.unroute(self, self.keys)
-        self.weak = None
-
-    def peek(self) -> QuorumTask | None:
-        if self.task is None and self.weak is not None:
-            task: QuorumTask | None = self.weak()
-            return task
-        return self.task
-
-    def hold(self) -> QuorumTask | None:
-        self.task = self.peek()
-        return self.task
-
-    def loosen(self, task: QuorumTask) -> None:
-        if self.weak is None:
-            self.weak = weakref.ref(task, self._task_dropped)
-        self.task = None
-
-    def _task_dropped(self, reference: object) -> None:
-        self.hub.abandon(self)
-
-    def _offer(self, key: object, message: object, sender: object, ok: bool) -> int:
-        was_loose = self.task is None
-        task = self.hold()
-        if task is None:
-            return 0
-        outcome = task._offer(key, message, sender, ok)
-        return outcome | MUST_RUN if was_loose and task._claim() else outcome
-
-    def _expire(self) -> bool:
-        task = self.hold()
-        if task is None:
-            self.leave()
-            return False
-        return task._expire()
-
-    def _shut_down(self) -> bool:
-        task = self.hold()
-        if task is None:
-            self.leave()
-            return False
-        return task._shut_down()
-
-    def _run(self) -> None:
-        task = self.task
-        assert task is not None
-        task._run()
 
 
 @mypyc_attr(weakrefs=True)
@@ -416,23 +355,3 @@ def equip(task: QuorumTask, send: object, retry: object, hedge: object, accept: 
 def start_quorum(task: QuorumTask, timeout: object) -> QuorumTask:
     task._start(nanoseconds(timeout, "timeout"))
     return task
-
-
-def listening(hub: Hub, key: object = None) -> list[QuorumTask]:
-    """The quorums that still listen for `key`, or for any key."""
-    with hub.lock:
-        entries: list[Any]
-        if key is None:
-            entries = hub.timers.entries()
-        else:
-            found = hub.router.table.get(key)
-            entries = list(found.routes) if isinstance(found, Shared) else [found]
-        tasks = [entry.peek() for entry in entries if isinstance(entry, Listener)]
-    return [task for task in tasks if task is not None]
-
-
-def node_down(hub: Hub, node: Hashable) -> None:
-    hash(node)
-    for task in listening(hub):
-        if task._state == PENDING:
-            task._give_up_on(node, None)

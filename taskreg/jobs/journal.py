@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Final
 
+from taskreg.core.histogram import Histogram
 from taskreg.core.hub import Hub
 from taskreg.jobs.job import BLOCKED, CANCELLED, FAILED, SUCCEEDED, Job
 from taskreg.jobs.reports import Execution, JobEvent, SchedulerStats
@@ -54,7 +55,6 @@ class Journal:
     store_errors: int = 0
     fenced: int = 0
     _dropped: int = 0
-    _lateness_total: int = 0
     _lateness_max: int = 0
     # The thread that is delivering events, if one is.
     courier: int = 0
@@ -65,7 +65,7 @@ class Journal:
         self._hub = hub
         self._on_event = on_event
         self._history: deque[Any] = deque(maxlen=MAX_HISTORY)
-        self._late_starts = [0] * (len(_LATENESS_BOUNDS) + 1)
+        self._lateness = Histogram(_LATENESS_BOUNDS)
         self._events: deque[Any] = deque()
         self.has_events = False
 
@@ -76,15 +76,9 @@ class Journal:
     def note_start(self, job: Job[Any]) -> None:
         lateness = job._lateness
         self.started += 1
-        self._lateness_total += lateness
+        self._lateness.add(lateness)
         if lateness > self._lateness_max:
             self._lateness_max = lateness
-        bucket = 0
-        for bound in _LATENESS_BOUNDS:
-            if lateness <= bound:
-                break
-            bucket += 1
-        self._late_starts[bucket] += 1
         if job._is_traced:
             self.tell("started", job, None, None)
 
@@ -167,7 +161,6 @@ class Journal:
         return [Execution(line[0], line[1], line[2], line[3], seconds(line[4]), line[5]) for line in lines]
 
     def stats(self, threads: int, jobs: int, queued: int, running: int) -> SchedulerStats:
-        bounds = [bound / 1e9 for bound in _LATENESS_BOUNDS] + [float("inf")]
         return SchedulerStats(
             worker_thread_count=threads,
             job_count=jobs,
@@ -185,9 +178,9 @@ class Journal:
             store_errors=self.store_errors,
             fenced=self.fenced,
             events_dropped=self._dropped,
-            lateness_total=self._lateness_total / 1e9,
+            lateness_total=self._lateness.total(),
             lateness_max=self._lateness_max / 1e9,
-            lateness_buckets=tuple([(bound, sum(self._late_starts[: at + 1])) for at, bound in enumerate(bounds)]),
+            lateness_buckets=self._lateness.buckets(),
         )
 
 

@@ -1,7 +1,7 @@
 # Compiled by mypyc.
 """Messages on a byte stream: each follows its size, as 4 little-endian bytes."""
 
-from typing import Final, final
+from typing import Any, Final, final
 
 from librt.strings import read_u32_le
 
@@ -9,12 +9,18 @@ from taskreg.errors import ProtocolError
 from taskreg.wire.codec import as_bytes
 
 MAX_FRAME_SIZE: Final = 16 * 1024 * 1024
+_SMALL_PART: Final = 4096
 
 
 def size_prefixed(frame: object) -> bytes:
     """An encoded message, ready to be written to a stream."""
     data = as_bytes(frame, "frame")
     return len(data).to_bytes(4, "little") + data
+
+
+def is_bare(data: bytes) -> bool:
+    """Whether `data` starts with a frame, and not with a frame's size."""
+    return data[4:8] == b"TREG"
 
 
 @final
@@ -33,13 +39,13 @@ class FrameReader:
         self.limit: Final[int] = limit
         self.error: ProtocolError | None = None
         self._prefix = b""  # the start of a size that was split between chunks
-        self._frame = bytearray()  # the start of a frame that was split between chunks
-        self._missing = 0  # how many bytes `_frame` still lacks
+        self._parts: list[Any] = []  # the start of a frame that was split between chunks
+        self._missing = 0  # how many bytes `_parts` still lacks
 
     @property
     def buffered(self) -> int:
         """How many bytes wait for the rest of their frame. Not 0 at the end of a stream that was cut."""
-        return 4 + len(self._frame) if self._missing else len(self._prefix)
+        return 4 + sum([len(part) for part in self._parts]) if self._missing else len(self._prefix)
 
     def feed(self, data: object) -> list[bytes]:
         """Take the stream's next bytes, and give the frames that they complete, without their sizes."""
@@ -55,11 +61,11 @@ class FrameReader:
         at = self._missing
         if at:
             if len(chunk) < at:
-                self._frame += chunk
+                self._keep(chunk)
                 self._missing = at - len(chunk)
                 return
-            frames.append(b"".join((self._frame, chunk[:at])))
-            self._frame = bytearray()
+            frames.append(b"".join([*self._parts, memoryview(chunk)[:at]]))
+            self._parts = []
             self._missing = 0
         elif self._prefix:
             chunk = self._prefix + chunk
@@ -71,10 +77,19 @@ class FrameReader:
                 self.error = ProtocolError(f"a frame of {size} bytes is past the limit of {self.limit}")
                 at = end
             elif size > end - at:
-                self._frame += memoryview(chunk)[at:]
+                self._keep(memoryview(chunk)[at:])
                 self._missing = size - (end - at)
                 at = end
             else:
                 frames.append(chunk[at : at + size])
                 at += size
         self._prefix = chunk[at:]
+
+    def _keep(self, part: Any) -> None:
+        """A large part is not copied until its frame is whole. Small ones are, since each costs an object."""
+        if len(part) >= _SMALL_PART:
+            self._parts.append(part)
+        elif self._parts and isinstance(self._parts[-1], bytearray):
+            self._parts[-1] += part
+        else:
+            self._parts.append(bytearray(part))

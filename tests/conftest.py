@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -22,6 +23,8 @@ def pytest_report_header():
 
 
 def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and would pass that on to the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     wanted = os.environ.get("TASKREG_EXPECT_BUILD")
     if wanted and wanted != build():
         raise pytest.UsageError(f"the {wanted} build was expected, but the {build()} one is installed")

@@ -13,6 +13,7 @@ from typing import Any, Final
 from mypy_extensions import mypyc_attr
 
 from taskreg.core.checks import attribute
+from taskreg.core.coroutines import wait_for
 
 Ending = Callable[[object, BaseException | None], None]
 _COROUTINE: Final[Any] = CoroutineType
@@ -130,8 +131,4 @@ class _Handover:
 
 
 def as_coroutine(awaitable: Any) -> Any:
-    return awaitable if type(awaitable) is _COROUTINE else _wait_for(awaitable)
-
-
-async def _wait_for(awaitable: Awaitable[object]) -> object:
-    return await awaitable
+    return awaitable if type(awaitable) is _COROUTINE else wait_for(awaitable)

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 from _thread import allocate_lock
+from collections.abc import Generator
 from contextvars import Context
 from typing import Any
 
@@ -72,6 +73,14 @@ class LoopWaiter(Waiter):
         self.hub = hub
         self.loop = loop
         self.future = loop.create_future()
+
+    def suspension(self) -> Any:
+        """What `await self.future` would yield. That would also cost an iterator, and warn when compiled."""
+        self.future._asyncio_future_blocking = True
+        return self.future
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield self.suspension()
 
     def handle(self) -> None:
         if self.hub.caller_loop() is self.loop:

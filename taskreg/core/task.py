@@ -154,13 +154,10 @@ class Task(Route, Generic[T]):
         if self._state == PENDING:
             waiter = LoopWaiter(self._hub)
             if self._watch(waiter):
-                future = waiter.future
                 try:
-                    # What `await future` does, without an iterator for the collector to visit meanwhile.
-                    future._asyncio_future_blocking = True
-                    yield future
+                    yield waiter.suspension()
                 except BaseException:
-                    self._future_done(waiter, future)
+                    self._future_done(waiter, waiter.future)
                     raise
         return self._outcome()
 

@@ -71,7 +71,7 @@ class QuorumTask(Task[list[Any]]):
         waiter = LoopWaiter(self._hub)
         if self._watch_settling(waiter):
             try:
-                await waiter.future
+                await waiter
             except BaseException:
                 self._unwatch_settling(waiter)
                 raise

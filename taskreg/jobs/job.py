@@ -98,7 +98,7 @@ class Job(Entry, Generic[T]):
             waiter = LoopWaiter(self._engine.hub)
             if self._watch(waiter):
                 try:
-                    yield from waiter.future
+                    yield waiter.suspension()
                 except BaseException:
                     # As with a task, a job is cancelled with its last waiter.
                     if self._unwatch(waiter) and waiter.future.cancelled():

@@ -89,8 +89,9 @@ def test_a_job_that_kills_every_process_ends_failed(sqlite, tmp_path):
 
 def test_postgres_crashes_and_restarts_mid_run(postgres, tmp_path):
     fleet, jobs = Fleet(postgres, tmp_path, lease=1), postgres.scheduler()
-    declare(jobs, range(1000))
     workers = [fleet.start(), fleet.start()]
+    until(lambda: fleet.log().count("running 4 workers") == 2)
+    declare(jobs, range(1000))
     until(lambda: len(fleet.runs()) > 100)
     postgres.server.crash()
     try:

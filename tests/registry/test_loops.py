@@ -9,7 +9,7 @@ import time
 import pytest
 import uvloop
 
-from taskreg import ErrorCode, TaskError, TaskRegistry, TaskTimeout, ThreadDriver
+from taskreg import ErrorCode, RetryPolicy, TaskError, TaskRegistry, TaskTimeout, ThreadDriver, majority
 from taskreg.drivers import AsyncioDriver
 
 
@@ -299,3 +299,19 @@ def test_the_loop_gets_turns_during_a_flood_of_timeouts(tasks, run):
         return seen
 
     assert len(run(main())) > 1
+
+
+def test_cancelling_a_wait_for_stragglers_or_an_attempts_future_is_clean():
+    async def main():
+        async with TaskRegistry() as tasks:
+            quorum = tasks.schedule_quorum("tid", majority(["a"]))
+            settling = asyncio.create_task(quorum.settled())
+            future = asyncio.get_running_loop().create_future()
+            retry = tasks.schedule_retry(lambda: future, RetryPolicy())
+            await asyncio.sleep(0)
+            settling.cancel()
+            retry.cancel()
+            await asyncio.wait([settling, future])
+            return settling.cancelled(), future.cancelled(), quorum.done()
+
+    assert asyncio.run(main()) == (True, True, False)

@@ -6,8 +6,6 @@ Each contestant schedules jobs one call at a time while its four workers run the
 import asyncio
 import itertools
 import logging
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -20,7 +18,7 @@ import uvloop
 from apscheduler.executors.pool import ThreadPoolExecutor as ApschedulerPool
 from apscheduler.jobstores.sqlalchemy import SQLAlchemyJobStore
 from apscheduler.schedulers.background import BackgroundScheduler
-from harness import BUILD, Stopwatch, figure, heading, medians, row, run_sections, shared
+from harness import BUILD, Stopwatch, command_time, figure, heading, medians, row, run_sections, shared
 from huey import SqliteHuey
 from jobs import WORKERS, apscheduler_rate, nothing
 
@@ -170,12 +168,6 @@ def time_per_claim(store, count=100):
     return watch.each
 
 
-def command_time(*words):
-    with Stopwatch(1000) as watch:
-        subprocess.run([sys.executable, "-m", "taskreg", *words], check=True, stdout=subprocess.DEVNULL)
-    return watch.each
-
-
 def scale():
     heading("A claim and the commands, by how many jobs are stored")
     with sqlite_files() as new, PostgresServer() as server:
@@ -187,7 +179,7 @@ def scale():
             times = medians(*[partial(time_per_claim, jobs.store) for jobs in schedulers])
             for (count, url), each in zip(urls.items(), times, strict=True):
                 figure(f"a claim, {name}, {count:,} stored", each)
-                for words in (("jobs", "show", "500"), ("top", "--once")):
+                for words in (("jobs", "show", "500"), ("jobs", "list", "--limit", "100"), ("top", "--once")):
                     took = medians(partial(command_time, *words, "--store", url), rounds=3)
                     figure(f"taskreg {' '.join(words)}, {name}, {count:,} stored", *took, "ms")
             for jobs in schedulers:

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import statistics
+import subprocess
 import sys
 import time
 from importlib import import_module
@@ -90,3 +91,10 @@ class Stopwatch:
 
     def __exit__(self, *exception):
         self.each = (self.clock() - self.began) / self.count * 1e6
+
+
+def command_time(*words, given=b""):
+    """Milliseconds for one run of the `taskreg` command, start-up included."""
+    with Stopwatch(1000) as watch:
+        subprocess.run([sys.executable, "-m", "taskreg", *words], input=given, check=True, stdout=subprocess.DEVNULL)
+    return watch.each

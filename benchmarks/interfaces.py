@@ -11,11 +11,12 @@ import time
 import uuid
 
 import uvloop
-from harness import Stopwatch, figure, heading, medians, row, run_sections
+from harness import Stopwatch, command_time, figure, heading, medians, row, run_sections
 from peers import HandRolledJudged, HandRolledThreads, HandRolledVotes
 from registry import ACK, batches, cancelled_timers, compare, hand_rolled, ignore, quorums, registry
 
 from taskreg import Message, RetryPolicy, fbs, majority
+from taskreg.wire import size_prefixed
 
 chance = random.Random(0)
 
@@ -229,10 +230,14 @@ def others():
 
 
 def importing():
-    heading("Start-up")
+    heading("Start-up and the command line")
     program = "import asyncio, time; t = time.perf_counter(); import taskreg; print(time.perf_counter() - t)"
     [seconds] = medians(lambda: float(subprocess.check_output([sys.executable, "-c", program])))
     figure("import taskreg, after asyncio", seconds * 1000, "ms")
+    for count in (1, 100_000):
+        stream = size_prefixed(Message(uuid.uuid4(), sender="a", body={"key": "k"}).encode()) * count
+        took = medians(lambda stream=stream: command_time("decode", given=stream), rounds=3)
+        figure(f"taskreg decode, a stream of {count:,}", *took, "ms")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from harness import BUILD, Stopwatch, figure, heading, medians, percentile, row, run_sections
 
 from taskreg.jobs import Scheduler
+from taskreg.jobs.placement import Candidate, Request, select
 
 WORKERS = 4
 POOL = "ThreadPoolExecutor"
@@ -150,5 +151,15 @@ def lateness():
             figure(f"idle CPU, with 1,000 {next(iter(schedule))} jobs waiting", watch.each / 1e4, "%")
 
 
+def placement():
+    heading("Placement")
+    for count in (5, 1000):
+        nodes = [Candidate(f"n{number}", {"backup"}, memory=number % 64, capacity=4) for number in range(count)]
+        with Stopwatch(200) as watch:
+            for _ in range(200):
+                select(Request("backup", memory=2), nodes)
+        figure(f"select among {count:,} candidates", watch.each)
+
+
 if __name__ == "__main__":
-    run_sections(headline, shapes, awaited, scale, lateness)
+    run_sections(headline, shapes, awaited, scale, lateness, placement)

@@ -28,10 +28,23 @@ class Line:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        self._turnstile = threading.Lock()
         self.connection: Connection | None = None
         self.riders: deque[Rider] = deque()
         with _lines_lock:
             _lines.add(self)
+
+    def __enter__(self) -> None:
+        # Whoever is next holds the turnstile, so a thread that calls in a tight loop cannot take every turn.
+        with self._turnstile:
+            self.lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self.lock.release()
+
+    def forget_waiters(self) -> None:
+        self._turnstile = threading.Lock()
+        self.riders.clear()
 
     def hang_up(self) -> None:
         """The lock is held."""
@@ -64,7 +77,7 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     for line in _held:
-        line.riders.clear()
+        line.forget_waiters()
     _after_fork()
 
 

@@ -144,7 +144,7 @@ class SqlStore:
         line, rider = self._line, Rider(job)
         line.riders.append(rider)
         try:
-            with line.lock:
+            with line:
                 if rider.is_committed:
                     return True
                 self._call_locked(line, self._commit_riders, rider)
@@ -191,7 +191,7 @@ class SqlStore:
         return result
 
     def _call(self, line: Line, operation: Callable[..., T], *args: Any) -> T:
-        with line.lock:
+        with line:
             return self._call_locked(line, operation, *args)
 
     def _call_locked(self, line: Line, operation: Callable[..., T], *args: Any) -> T:

@@ -164,7 +164,10 @@ async def soak(seconds, folder, broker):
     async def repeat(pause, step, *args):
         while len(samples) < SAMPLES:
             await asyncio.sleep(pause)
-            await step(*args)
+            try:
+                await asyncio.wait_for(step(*args), 60)
+            except TimeoutError:
+                raise RuntimeError(f"{step.__qualname__} hung, with {Counter(ledger.open.values())} open") from None
 
     async def nats_fault():
         if chance.random() < 0.7:
@@ -183,8 +186,7 @@ async def soak(seconds, folder, broker):
             await stack.enter_async_context(writes.node)
             stack.callback(lambda fleet=writes.fleet: fleet.kill(list(fleet.processes)))
             await writes.fleet.start(NAMES)
-        # Anything that never ends runs into this.
-        async with asyncio.timeout(seconds * 1.5 + 60), asyncio.TaskGroup() as group:
+        async with asyncio.TaskGroup() as group:
             for arguments in (
                 (0.002, tcp.step),
                 (0.002, nats.step),

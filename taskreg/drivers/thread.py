@@ -7,11 +7,10 @@ ever waits for.
 from __future__ import annotations
 
 import threading
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 
 from taskreg.core.hub import Hub
 from taskreg.drivers.base import BATCH_NS, BaseDriver
+from taskreg.drivers.bell import Bell
 
 _LINGER_NS = 1_000_000_000
 
@@ -33,7 +32,7 @@ class ThreadDriver(BaseDriver):
     def forked(self) -> None:
         self._state = threading.Lock()
         self._firing = threading.Lock()
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._bell = Bell()
         self._thread: threading.Thread | None = None
         # When the thread will look next; 0 while it is awake.
         self._asleep_until = 0
@@ -48,7 +47,7 @@ class ThreadDriver(BaseDriver):
 
     def orphaned(self) -> None:
         self._lingers = False
-        self._bell.put(None)
+        self._bell.ring()
 
     def closed(self) -> None:
         # A callback that is still running may be waiting for the caller, so only an idle thread is joined.
@@ -58,11 +57,11 @@ class ThreadDriver(BaseDriver):
             if thread is None or self._hub.next_deadline() is not None:
                 return
             if not idle:
-                self._bell.put(None)
+                self._bell.ring()
                 return
             self._thread = None
-            self._bell.put(None)
-            self._bell = SimpleQueue()
+            self._bell.ring()
+            self._bell = Bell()
         if thread is not threading.current_thread():
             thread.join()
 
@@ -77,7 +76,7 @@ class ThreadDriver(BaseDriver):
             self._thread = thread
         elif self._look_time(deadline) < self._asleep_until:
             self._asleep_until = 0
-            self._bell.put(None)
+            self._bell.ring()
 
     def _look_time(self, deadline: int) -> int:
         """When the thread should look, if the next timer is due at `deadline`."""
@@ -96,7 +95,7 @@ class ThreadDriver(BaseDriver):
             self._firing.release()
         return True
 
-    def _serve(self, bell: SimpleQueue[None]) -> None:
+    def _serve(self, bell: Bell) -> None:
         leave_at = None
         while True:
             with self._state:
@@ -112,8 +111,7 @@ class ThreadDriver(BaseDriver):
                         self._thread = None
                         return
                 self._asleep_until = until
-            with suppress(Empty):
-                bell.get(timeout=self.seconds_until(until))
+            bell.wait(self.seconds_until(until))
             with self._state:
                 if threading.current_thread() is not self._thread:
                     return

@@ -277,7 +277,7 @@ class Engine:
         self._give_back(job)
         if job._is_over:
             if job._custodian is not None:
-                job._custodian.put(job)
+                self._owed.append(job._custodian.ring)
         elif job._urgency == EXCEEDED:
             self._recur(job, FAILED, now)
         elif run._is_stopped:
@@ -386,4 +386,4 @@ class Engine:
             for waiter in waiters:
                 self._owed.append(waiter.handle)
         if job._custodian is not None:
-            job._custodian.put(job)
+            self._owed.append(job._custodian.ring)

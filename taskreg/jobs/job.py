@@ -59,7 +59,7 @@ class Job(Entry, Generic[T]):
     _value: Any = None
     _failure: BaseException | None = None
     _last_error: str | None = None
-    # For one claim of a durable job: its lease, and the queue that hears when it ends and when it returns.
+    # For one claim of a durable job: its lease, and the bell that rings when it ends and when it returns.
     _lease: Lease | None = None
     _custodian: Any = None
 

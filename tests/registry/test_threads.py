@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from taskreg import ErrorCode, ManualDriver, RetryPolicy, TaskRegistry, TaskTimeout, ThreadDriver, majority
+from taskreg.drivers.bell import Bell
 
 
 @pytest.fixture
@@ -216,3 +217,18 @@ def test_close_racing_with_scheduling_loses_no_task(tasks, race):
         return 0
 
     assert sum(race(schedule, schedule, close)) == len(ended)
+
+
+def test_a_sleep_ends_though_its_timeout_passes_as_it_begins():
+    bell, heard = Bell(), []
+
+    def ring_and_sleep():
+        for _ in range(50_000):
+            bell.ring()
+            bell.ring()
+            heard.append((bell.wait(60), bell.wait(2e-6)))
+
+    sleeper = threading.Thread(target=ring_and_sleep, daemon=True)
+    sleeper.start()
+    sleeper.join(60)
+    assert heard == [(True, False)] * 50_000

@@ -11,13 +11,12 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from taskreg.core.backoff import RetryPolicy
 from taskreg.core.explain import plain
 from taskreg.drivers import ThreadDriver
+from taskreg.drivers.bell import Bell
 from taskreg.errors import RegistryClosed
 from taskreg.jobs.context import Lease
 from taskreg.jobs.durable.handle import Waiters
@@ -62,9 +61,9 @@ class Runner:
         self._lease = holder.lease / 1e6
         self._backoff = RetryPolicy(None, initial=0.02, maximum=min(LOOK_SECONDS, self._lease / 8))
         self._held: dict[int, Holding] = {}
-        self._bell: SimpleQueue[object] = SimpleQueue()
+        self._bell = Bell()
         self._is_rung = False
-        self._tickets = engine.tickets = Tickets(engine, partial(self._bell.put, None))
+        self._tickets = engine.tickets = Tickets(engine, self._bell.ring)
         self._is_leaving = False
         self._has_given_up = False
         self._failures = 0
@@ -82,13 +81,13 @@ class Runner:
     def ring(self) -> None:
         if not self._is_rung:
             self._is_rung = True
-            self._bell.put(None)
+            self._bell.ring()
 
     def stop(self, seconds: float) -> bool:
         """Commit the last outcomes and hand back every claim. False if the store would not take them in time."""
         self._stop_watching()
         self._is_leaving = True
-        self._bell.put(None)
+        self._bell.ring()
         self._thread.join(max(seconds if self._held else 0, _FAREWELL_SECONDS))
         self._has_given_up = True
         self._timers.close()
@@ -123,15 +122,13 @@ class Runner:
                 end = earliest = latest = min(now + _GATHER_SECONDS, latest)
             if now >= end:
                 return
-            with suppress(Empty):
-                self._bell.get(timeout=end - now)
+            self._bell.wait(end - now)
 
     def _exchange(self) -> tuple[float, float]:
         """One round. Returns the earliest and the latest time for the next."""
         engine = self._engine
         self._is_rung = False
-        while not self._bell.empty():
-            self._bell.get()
+        self._bell.wait(0)
         holdings = list(self._held.values())
         asked_at = time.monotonic()
         renew = any(asked_at >= holding.asked_at + self._lease / 2 for holding in holdings)

@@ -1,0 +1,28 @@
+"""How one thread wakes another that sleeps with a timeout.
+
+An `Event` takes a lock, which a finalizer must not. And before Python 3.13, `SimpleQueue.get` waits for ever if its
+timeout passes just as it begins.
+"""
+
+from __future__ import annotations
+
+import threading
+from contextlib import suppress
+
+
+class Bell:
+    """A ring is kept until the next wait, and several count as one."""
+
+    def __init__(self) -> None:
+        self._silence = threading.Lock()
+        self._silence.acquire()
+
+    def ring(self) -> None:
+        """It never blocks, so it is safe under any lock and in a finalizer."""
+        if self._silence.locked():
+            with suppress(RuntimeError):
+                self._silence.release()
+
+    def wait(self, seconds: float) -> bool:
+        """False if the time passed first."""
+        return self._silence.acquire(timeout=max(0.0, seconds))

@@ -15,10 +15,10 @@ from functools import partial
 
 import numpy
 import uvloop
-from harness import heading, percentile, row, run_sections
+from harness import heading, row, run_sections
 from registry import ACK, hand_rolled, registry
 
-from taskreg import COMPILED
+from taskreg import COMPILED, TaskRegistry
 
 REQUESTS = 1_000_000
 TIMEOUT = 0.2
@@ -39,20 +39,21 @@ def plan(rate, median, upper_quartile):
     return times[order], array("q", events[order].tobytes()), array("d", arrivals.tobytes())
 
 
-async def lateness(make_table, times, events, arrivals):
+async def is_held(make_table, times, events, arrivals):
     table = make_table()
-    late = array("d")
-    ended = 0
+    # A request that is answered has two events, and the rest time out.
+    may_be_late = (2 * REQUESTS - len(events)) // 100
+    ended = late = 0
 
     def done(number, error, received):
-        nonlocal ended
+        nonlocal ended, late
         ended += 1
-        if error:
-            late.append(time.monotonic() - began - arrivals[number] - TIMEOUT)
+        if error and time.monotonic() - began - arrivals[number] - TIMEOUT >= MOST_LATENESS:
+            late += 1
 
     began = time.monotonic()
     position = 0
-    while ended < REQUESTS:
+    while ended < REQUESTS and late <= may_be_late:
         due = min(int(times.searchsorted(time.monotonic() - began)), position + EVENTS_PER_TURN)
         for event in events[position:due]:
             if event >= 0:
@@ -61,20 +62,24 @@ async def lateness(make_table, times, events, arrivals):
                 table.process_response(~event, ACK)
         await asyncio.sleep(0 if due - position == EVENTS_PER_TURN else 0.001)
         position = due
-    return percentile(late, 0.99)
+    held = late <= may_be_late
+    if isinstance(table, TaskRegistry):
+        # Its timers would outlive the loop, and disturb the next trial.
+        table.close()
+    return held
 
 
 def highest_rate(make_table, median, upper_quartile):
     def holds(rate):
         schedule = plan(rate, median, upper_quartile)
         gc.collect()
-        return uvloop.run(lateness(make_table, *schedule)) < MOST_LATENESS
+        return uvloop.run(is_held(make_table, *schedule))
 
     failed = 3_200_000
     while not holds(failed / 2):
         failed /= 2
-        if failed < 50_000:
-            raise SystemExit("not even 25,000 a second is held: is the machine busy?")
+        if failed < 12_500:
+            raise SystemExit("not even 6,250 a second is held: is the machine busy?")
     held = failed / 2
     for _ in range(3):
         middle = math.sqrt(held * failed)

@@ -161,7 +161,7 @@ def latency():
 
 
 def interfaces():
-    heading("Other interfaces, 128 in flight")
+    heading("A node's other calls and options, 128 in flight")
     with everybody() as servers:
         compare("call, 1 node", servers, CallClient, count=1)
         compare("3 of 5, retry=", servers, lambda: NodeClient(retry=RetryPolicy()), rounds=1)

@@ -114,7 +114,7 @@ def frames():
         [work] = batches(1, in_flight=count)
         encoded = [Message(tid, sender="node-a", payload=bytes(size)).encode() for tids in work for tid in tids]
         ours, peer = (from_frames, True, work, encoded), (from_frames, False, work, encoded)
-        compare(f"{size:,}-byte bodies", "HandRolled + flatc", ours, peer, goal=10)
+        compare(f"process_frame, {size:,}-byte bodies", "HandRolled + flatc", ours, peer, goal=10)
 
 
 def with_threads(ours, work, deliverers):

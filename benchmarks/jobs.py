@@ -55,7 +55,7 @@ def apscheduler_in_memory(count=5000):
 
 
 def headline():
-    heading("Submit to result, 4 workers")
+    heading("Jobs: submit to result, 4 workers")
     compiled = BUILD == "compiled" or None
     ours, pool, apscheduler = medians(
         partial(rate, Scheduler), partial(rate, ThreadPoolExecutor), apscheduler_in_memory
@@ -65,7 +65,7 @@ def headline():
 
 
 def shapes():
-    heading("Other shapes")
+    heading("Jobs: other shapes")
     for in_flight in (1, 100):
         rates = medians(*[partial(rate, pool, 5000, in_flight) for pool in (Scheduler, ThreadPoolExecutor)])
         row(f"empty jobs, {in_flight} in flight", *rates, POOL, unit="/s")
@@ -105,7 +105,7 @@ async def awaited_rate(kind, count=10_000):
 
 
 def awaited():
-    heading("Awaited on uvloop, 100 in flight")
+    heading("Jobs: awaited on uvloop, 100 in flight")
     for work, kinds, peer in (
         ("empty jobs, awaited", ("job", "executor"), "run_in_executor"),
         ("empty async jobs", ("async job", "semaphore"), "tasks and Semaphore"),

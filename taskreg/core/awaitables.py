@@ -97,7 +97,7 @@ class Run:
         coroutine = as_coroutine(self.awaitable)
         self.task = self.loop.create_task(coroutine, context=context)
         self._running.add(self.task)
-        self.task.add_done_callback(self._finished, context=context)
+        self.task.add_done_callback(self._finished)
 
     def _finished(self, task: Any) -> None:
         self._running.discard(task)

@@ -5,6 +5,7 @@ import logging
 import sys
 import threading
 import weakref
+from contextvars import ContextVar
 
 import pytest
 from jobs.helpers import NOON, Gate, advance, fail, nothing, rest, until
@@ -267,3 +268,17 @@ def test_a_refused_call_names_its_cause_and_registers_nothing(jobs, function, ke
 def test_bad_settings_are_refused_by_name(keywords):
     with pytest.raises(ValueError, match=next(iter(keywords))):
         Scheduler(**keywords)
+
+
+def test_an_async_jobs_context_does_not_reach_on_event():
+    secret, seen = ContextVar("secret", default=None), {}
+
+    async def job():
+        secret.set("the job's")
+
+    async def main():
+        async with Scheduler(on_event=lambda event: seen.update({event.kind: secret.get()})) as jobs:
+            await jobs.submit(job)
+
+    asyncio.run(main())
+    assert seen == {"submitted": None, "started": None, "succeeded": None}

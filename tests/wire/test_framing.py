@@ -1,4 +1,5 @@
 import itertools
+import random
 import tracemalloc
 
 import pytest
@@ -88,3 +89,13 @@ def test_text_is_refused_and_the_stream_goes_on():
     with pytest.raises(TypeError, match="data must be bytes-like, not str"):
         reader.feed("\0\0x")
     assert reader.feed(b"\0\0x") == [b"x"]
+
+
+def test_a_frame_that_comes_in_large_and_small_parts_is_whole():
+    frame = random.randbytes(40_000)
+    stream, reader, at = size_prefixed(frame) + size_prefixed(b"next"), FrameReader(), 0
+    for size in (5000, 1, 2, 9000, 4096, 4095, 7):
+        assert reader.feed(stream[at : at + size]) == []
+        at += size
+        assert reader.buffered == at
+    assert reader.feed(stream[at:]) == [frame, b"next"]

@@ -1,9 +1,8 @@
 """A transaction-aware task registry: know when enough peers have answered, or that they will not."""
 
-from taskreg.core import hub as _hub
+from taskreg.core import reactor as _reactor
 from taskreg.core.backoff import RetryBudget, RetryPolicy
 from taskreg.core.delayed import Timer
-from taskreg.core.quorum import Quorum, all_of, at_least, majority, weighted
 from taskreg.core.tally import Tally
 from taskreg.core.task import Task
 from taskreg.core.voting import QuorumTask
@@ -17,10 +16,11 @@ from taskreg.errors import (
     TaskregError,
     TaskTimeout,
 )
+from taskreg.quorum.rules import Quorum, all_of, at_least, majority, weighted
 from taskreg.registry import Stats, TaskRegistry
 from taskreg.wire import FrameReader, Kind, Message, Status
 
-COMPILED: bool = not _hub.__file__.endswith(".py")
+COMPILED: bool = not _reactor.__file__.endswith(".py")
 """Whether the hot modules were compiled at install time."""
 
 __all__ = [

@@ -10,17 +10,16 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
+from taskreg.common.checks import require_callable, whole_number
+from taskreg.common.durations import Duration, wait_seconds
 from taskreg.core.backoff import RetryPolicy
-from taskreg.core.checks import require_callable, whole_number
 from taskreg.core.counting import collect, schedule_once
 from taskreg.core.delayed import Timer, start_repeating, start_timer
 from taskreg.core.dispatch import process_frame, process_response
 from taskreg.core.driver import Driver
-from taskreg.core.durations import Duration, wait_seconds
 from taskreg.core.events import LoopWaiter, ThreadWaiter
-from taskreg.core.hub import Hub
 from taskreg.core.listener import node_down
-from taskreg.core.quorum import Quorum
+from taskreg.core.reactor import Reactor
 from taskreg.core.retry import schedule_retry
 from taskreg.core.tally import Tally
 from taskreg.core.task import Task
@@ -28,6 +27,7 @@ from taskreg.core.voting import QuorumTask, prepare_quorum, start_quorum
 from taskreg.drivers import process
 from taskreg.drivers.loop import AsyncioDriver
 from taskreg.errors import ErrorCode
+from taskreg.quorum.rules import Quorum
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -82,10 +82,10 @@ class TaskRegistry:
             driver = AsyncioDriver()
         elif not hasattr(driver, "now_ns"):
             raise TypeError(f"driver must be a driver object, such as ManualDriver(), not {driver!r}")
-        self._hub = Hub(driver, whole_number(max_pending, "max_pending", 1), partial(_report, on_error))
-        driver.attach(self._hub)
-        process.track(self._hub)
-        weakref.finalize(self, _orphan, weakref.ref(self._hub)).atexit = False
+        self._reactor = Reactor(driver, whole_number(max_pending, "max_pending", 1), partial(_report, on_error))
+        driver.attach(self._reactor)
+        process.track(self._reactor)
+        weakref.finalize(self, _orphan, weakref.ref(self._reactor)).atexit = False
 
     def schedule_once(
         self,
@@ -104,7 +104,7 @@ class TaskRegistry:
         counts one. `condition(current, expected)` then says whether that is enough. `on_completion(error,
         received)` is called exactly once. Repeats of a response are ignored unless `repeats` is true.
         """
-        return schedule_once(self._hub, tids, expected, condition, on_response, on_completion, timeout, repeats)
+        return schedule_once(self._reactor, tids, expected, condition, on_response, on_completion, timeout, repeats)
 
     def schedule_quorum(
         self,
@@ -125,20 +125,20 @@ class TaskRegistry:
         win are asked first, and one more at each interval or no vote. A vote is yes if it is OK and
         `accept(message)` holds. `on_answer(node, message)` sees every vote, late ones too.
         """
-        task = prepare_quorum(self._hub, tid, quorum, send, retry, hedge, accept, on_answer, on_completion)
+        task = prepare_quorum(self._reactor, tid, quorum, send, retry, hedge, accept, on_answer, on_completion)
         return start_quorum(task, timeout)
 
     def collect(self, tid: Hashable, window: Duration, *, limit: int | None = None) -> Task[list[Any]]:
         """Gather whoever answers within `window`, or the first `limit` of them. Either end is a success."""
-        return collect(self._hub, tid, window, limit)
+        return collect(self._reactor, tid, window, limit)
 
     def schedule_delayed(self, delay: Duration, callback: Callable[[*Args], object], *args: *Args) -> Timer:
         """Call `callback(*args)` once, no sooner than `delay` from now."""
-        return start_timer(self._hub, delay, callback, args, True)
+        return start_timer(self._reactor, delay, callback, args, True)
 
     def schedule_every(self, interval: Duration, callback: Callable[[*Args], object], *args: *Args) -> Timer:
         """Call `callback(*args)` after every `interval`, without drift. Missed beats merge into one."""
-        return start_repeating(self._hub, interval, callback, args, True)
+        return start_repeating(self._reactor, interval, callback, args, True)
 
     @overload
     def schedule_retry(
@@ -157,7 +157,7 @@ class TaskRegistry:
 
         An attempt fails by raising, or by returning a task or awaitable that fails.
         """
-        return schedule_retry(self._hub, attempt, policy, timeout)
+        return schedule_retry(self._reactor, attempt, policy, timeout)
 
     def process_response(
         self, tid: Hashable, message: object, *, sender: Hashable | None = None, ok: bool | None = None
@@ -166,52 +166,52 @@ class TaskRegistry:
 
         The sender and the verdict are the message's `sender` and `ok` attributes, unless given here.
         """
-        return process_response(self._hub, tid, message, sender, ok)
+        return process_response(self._reactor, tid, message, sender, ok)
 
     def process_frame(self, data: bytes | bytearray | memoryview) -> bool:
         """Decode one FlatBuffers `Message`, with no size prefix, and route it by its own ID.
 
         True if a task took it. A bad frame is counted as `malformed`.
         """
-        return process_frame(self._hub, data)
+        return process_frame(self._reactor, data)
 
     def node_down(self, node: Hashable) -> None:
         """Count `node`'s uncast votes, in the quorums now pending, as no."""
-        node_down(self._hub, node)
+        node_down(self._reactor, node)
 
     def stats(self) -> Stats:
         """The counts at one instant."""
-        hub = self._hub
+        reactor = self._reactor
         names = [field.name for field in fields(Stats)[1:]]
-        with hub.lock:
-            return Stats(hub.pending, *[getattr(hub.counts, name) for name in names])
+        with reactor.lock:
+            return Stats(reactor.pending, *[getattr(reactor.counts, name) for name in names])
 
     def join(self, timeout: Duration | None = None) -> bool:
         """Block until nothing is pending and no callback is running. False if `timeout` passes first."""
-        hub = self._hub
+        reactor = self._reactor
         seconds = wait_seconds(timeout, "timeout")
         waiter = ThreadWaiter()
         wake = waiter.handle
-        if not hub.when_idle(wake):
+        if not reactor.when_idle(wake):
             return True
         try:
-            if seconds and hub.is_driving():
+            if seconds and reactor.is_driving():
                 raise RuntimeError("blocking here would stop the registry's timers: use await drain()")
             return waiter.wait(seconds)
         finally:
-            hub.stop_waiting(wake)
+            reactor.stop_waiting(wake)
 
     async def drain(self) -> None:
         """Wait until nothing is pending, and the coroutines that callbacks started on this loop have ended."""
-        hub = self._hub
+        reactor = self._reactor
         while True:
-            waiter = LoopWaiter(hub)
+            waiter = LoopWaiter(reactor)
             wake = waiter.handle
-            if hub.when_idle(wake):
+            if reactor.when_idle(wake):
                 try:
                     await waiter.future
                 finally:
-                    hub.stop_waiting(wake)
+                    reactor.stop_waiting(wake)
             coroutines = self._coroutines()
             if not coroutines:
                 return
@@ -219,20 +219,20 @@ class TaskRegistry:
 
     def close(self) -> None:
         """Refuse new work, end pending tasks with `SHUTDOWN`, and cancel timers."""
-        self._hub.close()
+        self._reactor.close()
 
     def _coroutines(self) -> set[asyncio.Task[object]]:
-        return self._hub.background.on(asyncio.get_running_loop()) - {asyncio.current_task()}
+        return self._reactor.background.on(asyncio.get_running_loop()) - {asyncio.current_task()}
 
     def __enter__(self) -> Self:
-        self._hub.is_closed = False
+        self._reactor.is_closed = False
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     async def __aenter__(self) -> Self:
-        self._hub.caller_loop()
+        self._reactor.caller_loop()
         return self.__enter__()
 
     async def __aexit__(self, *exception: object) -> None:
@@ -243,7 +243,7 @@ class TaskRegistry:
             await asyncio.wait(farewells)
 
 
-def _orphan(reference: weakref.ref[Hub]) -> None:
-    hub = reference()
-    if hub is not None:
-        hub.driver.orphaned()
+def _orphan(reference: weakref.ref[Reactor]) -> None:
+    reactor = reference()
+    if reactor is not None:
+        reactor.driver.orphaned()

@@ -7,7 +7,9 @@ from programs import ROOT
 
 LAYERS = [
     {"errors", "fbs"},
+    {"common"},
     {"wire"},
+    {"quorum"},
     {"core"},
     {"drivers"},
     {"registry"},

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from taskreg.core.explain import plain
+from taskreg.common.text import plain
 from taskreg.errors import TaskregError
 
 COMMANDS = {

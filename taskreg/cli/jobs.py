@@ -12,7 +12,7 @@ from typing import Any
 from taskreg.cli import CommandError
 from taskreg.cli.bodies import jsonable
 from taskreg.cli.stored import add_store_option, existing_store, relative, schedule, timestamp
-from taskreg.core.explain import plain
+from taskreg.common.text import plain
 from taskreg.errors import ProtocolError
 from taskreg.jobs import JobConflict, JobNotFound, JobState, Store, StoredJob
 from taskreg.jobs.errors import LONGEST_ERROR

@@ -12,9 +12,9 @@ from importlib import import_module
 from operator import attrgetter
 
 from taskreg.cli import CommandError
-from taskreg.core.checks import whole_number
-from taskreg.core.durations import wait_seconds
-from taskreg.core.explain import plain
+from taskreg.common.checks import whole_number
+from taskreg.common.durations import wait_seconds
+from taskreg.common.text import plain
 from taskreg.jobs import Scheduler
 
 _log = logging.getLogger("taskreg.jobs")

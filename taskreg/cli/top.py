@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 
 from taskreg.cli import CommandError
 from taskreg.cli.stored import add_store_option, existing_store, relative, schedule, timestamp
-from taskreg.core.explain import plain
+from taskreg.common.text import plain
 from taskreg.jobs import JobState, Store, StoredJob, StoreUnavailable, Urgency
 from taskreg.jobs.errors import missing_extra
 

@@ -18,7 +18,7 @@ from urllib.parse import unquote
 
 from taskreg.cluster.redial import Redial
 from taskreg.cluster.transport import split_url
-from taskreg.core.explain import plain
+from taskreg.common.text import plain
 
 if TYPE_CHECKING:
     from taskreg.cluster.session import Session

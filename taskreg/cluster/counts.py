@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from taskreg.core.histogram import Histogram
+from taskreg.common.histogram import Histogram
 
 # From 100 microseconds to 10 seconds, in nanoseconds.
 _LATENCY_BOUNDS: Final = [step * 10**power for power in range(4, 9) for step in (10, 25, 50)] + [10**10]

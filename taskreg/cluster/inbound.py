@@ -16,9 +16,9 @@ from taskreg.cluster.replay import Record, ReplayCache
 from taskreg.cluster.replies import Replies
 from taskreg.cluster.request import NS_PER_MS, REQUEST
 from taskreg.cluster.running import Handler, Run
+from taskreg.common.text import plain
 from taskreg.core.awaitables import is_awaitable
-from taskreg.core.explain import plain
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 from taskreg.errors import ProtocolError
 from taskreg.wire.codec import encode
 from taskreg.wire.message import Message, decode
@@ -43,8 +43,8 @@ _log: Final = logging.getLogger("taskreg.cluster")
 
 
 class Inbound:
-    def __init__(self, session: Any, hub: Hub, counts: HandlerCounts) -> None:
-        self.hub = hub
+    def __init__(self, session: Any, reactor: Reactor, counts: HandlerCounts) -> None:
+        self.reactor = reactor
         self.loop = session.loop
         self.counts = counts
         self.name: str = session.name
@@ -68,7 +68,7 @@ class Inbound:
 
     def receive(self, frames: list[bytes], replies: Replies, arrived: int) -> list[bytes]:
         """Serve frames for a while, and return those that must wait. `ProtocolError` at the first bad one."""
-        now: int = self.hub.now_ns()
+        now: int = self.reactor.now_ns()
         stop = now + _SLICE_NS
         self.cache.expire(now)
         served = 0
@@ -165,7 +165,7 @@ class Inbound:
             answer = self.answer(request, result, None)
         self.cache.finish(record, answer)
         self._send(replies, request, answer)
-        now = self.hub.now_ns()
+        now = self.reactor.now_ns()
         if deadline and now > deadline:
             self.report_overdue(request)
         return now

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
-from taskreg.core.checks import whole_number
+from taskreg.common.checks import whole_number
 from taskreg.wire.framing import MAX_FRAME_SIZE
 
 # Room for any answer that the node makes up itself.

@@ -25,7 +25,7 @@ class LocalLink(Link):
     def write(self, data: bytes) -> None:
         # On the next turn, so that a slow handler does not hold up what is being written to the other peers.
         self._peer.ready = False
-        self._serve_soon(self._split(data), self._session.hub.now_ns())
+        self._serve_soon(self._split(data), self._session.reactor.now_ns())
 
     def _serve_soon(self, frames: list[bytes], arrived: int) -> None:
         self._session.loop.call_soon(self._serve, frames, arrived)

@@ -80,7 +80,7 @@ class NatsAttachment(Attachment):
 
     async def _on_requests(self, message: Any) -> None:
         session = self.session
-        arrived = session.hub.now_ns()
+        arrived = session.reactor.now_ns()
         # A lone frame is answered by a lone frame.
         write = self._answer_bare if is_bare(message.data) else self._answer
         batch_limit = 0 if is_bare(message.data) else session.outbound.batch_limit

@@ -21,12 +21,12 @@ from taskreg.cluster.stats import NodeStats, node_stats, peer_stats
 from taskreg.cluster.tcp import TcpTransport
 from taskreg.cluster.tls import Contexts, Tls
 from taskreg.cluster.transport import Transport
+from taskreg.common.checks import require_callable
+from taskreg.common.durations import Duration, wait_seconds
 from taskreg.core.backoff import RetryPolicy
-from taskreg.core.checks import require_callable
-from taskreg.core.durations import Duration, wait_seconds
-from taskreg.core.quorum import Quorum
 from taskreg.core.task import Task
 from taskreg.core.voting import QuorumTask
+from taskreg.quorum.rules import Quorum
 from taskreg.registry import OnCompletion, TaskRegistry
 from taskreg.wire.message import Message
 
@@ -67,7 +67,7 @@ class Node:
                 raise TypeError(f"expected a {kind.__name__}, not {type(given).__name__}")
         self._transport = _choose_transport(url, transport, ssl, insecure)
         clock = self._transport.driver
-        if registry is not None and clock is not None and registry._hub.driver is not clock:
+        if registry is not None and clock is not None and registry._reactor.driver is not clock:
             raise ValueError("on a simulated network, the registry must be TaskRegistry(driver=network.clock)")
         self._membership = Membership(self.name, self._transport, peers)
         self.registry = registry or TaskRegistry(driver=clock)

@@ -14,12 +14,12 @@ from taskreg.cluster.errors import MessageTooLarge
 from taskreg.cluster.peer import Peer, fail
 from taskreg.cluster.request import Outgoing, RequestTask
 from taskreg.cluster.series import SeriesByAction, given_id
-from taskreg.core.durations import nanoseconds
+from taskreg.common.durations import nanoseconds
 from taskreg.core.fanout import Sender
-from taskreg.core.hub import Hub
 from taskreg.core.listener import listening
-from taskreg.core.quorum import Quorum, all_of
+from taskreg.core.reactor import Reactor
 from taskreg.core.voting import checked_quorum, equip
+from taskreg.quorum.rules import Quorum, all_of
 from taskreg.wire.codec import as_bytes
 from taskreg.wire.payload import pack
 
@@ -32,8 +32,8 @@ _get_ident: Final[Any] = get_ident
 
 
 class Outbound:
-    def __init__(self, session: Any, hub: Hub, random_bytes: Callable[[int], bytes]) -> None:
-        self.hub = hub
+    def __init__(self, session: Any, reactor: Reactor, random_bytes: Callable[[int], bytes]) -> None:
+        self.reactor = reactor
         self.name: str = session.name
         self.series = SeriesByAction(random_bytes)
         self.peers: dict[str, Peer] = {}
@@ -91,12 +91,12 @@ class Outbound:
         if not isinstance(trace, str):
             raise TypeError(f"traceparent must be a str, not {type(trace).__name__}")
         delay = nanoseconds(timeout, "timeout")
-        now: int = self.hub.now_ns()
+        now: int = self.reactor.now_ns()
         outgoing = Outgoing(raw_id + series.suffix, raw_id, self.name, series.action, data, trace, now + delay)
         size = len(outgoing.frame(now)) - 4
         if size > self.frame_limit:
             raise MessageTooLarge(f"a request of {size} bytes is too large: the limit is {self.frame_limit}")
-        task = RequestTask(self.hub, outgoing, rule, on_completion, self.series.tag)
+        task = RequestTask(self.reactor, outgoing, rule, on_completion, self.series.tag)
         task._is_call = is_call
         equip(task, Sending(self, outgoing), retry, hedge, accept, on_answer)
         task._start(delay)
@@ -167,7 +167,7 @@ class Outbound:
 
     def abort(self, key: object = None) -> None:
         """End this node's requests, or those under `key`, with `SHUTDOWN`."""
-        for task in listening(self.hub, key):
+        for task in listening(self.reactor, key):
             if isinstance(task, RequestTask) and task._owner == self.series.tag:
                 task._abort()
 

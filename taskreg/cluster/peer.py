@@ -69,7 +69,7 @@ class Peer:
         counts = self.counts
         cost = outgoing.size + _QUEUE_OVERHEAD
         if self._queue and counts.queued_bytes + cost > self._outbound.queue_limit:
-            if self._queue[0].deadline <= self._outbound.hub.now_ns():
+            if self._queue[0].deadline <= self._outbound.reactor.now_ns():
                 self._drop_expired()
             if self._queue and counts.queued_bytes + cost > self._outbound.queue_limit:
                 self._fail(outgoing.key, ConnectionError("the send queue is full"))
@@ -92,7 +92,7 @@ class Peer:
     def _take_batch(self) -> list[bytes]:
         outbound = self._outbound
         stamp = outbound.stamp = outbound.stamp + 1
-        now: int = outbound.hub.now_ns()
+        now: int = outbound.reactor.now_ns()
         if self._notices and not self._queue:
             return [self._notices.pop()]
         frames: list[bytes] = []
@@ -124,14 +124,14 @@ class Peer:
         return False
 
     def _drop_expired(self) -> None:
-        now: int = self._outbound.hub.now_ns()
+        now: int = self._outbound.reactor.now_ns()
         self._queue = [outgoing for outgoing in self._queue if self._survives(outgoing, now)]
 
     def receive(self, frames: list[bytes]) -> None:
         """Count each reply for this peer, whatever sender it claims. `ProtocolError` at the first bad frame."""
         outbound = self._outbound
-        hub = outbound.hub
-        now: int = hub.now_ns()
+        reactor = outbound.reactor
+        now: int = reactor.now_ns()
         for frame in frames:
             raw_id, kind, status, _, action, payload, _, traceparent = read_fields(frame)
             if kind or action == PING:
@@ -151,7 +151,7 @@ class Peer:
             reply = Message(
                 raw_id, sender=self.name, payload=payload, status=status, action=action, traceparent=traceparent
             )
-            route(hub, key, reply, self.name, status == 0)
+            route(reactor, key, reply, self.name, status == 0)
 
     def _series_of(self, raw_id: bytes, action: str) -> Series | None:
         known = self._outbound.series.known
@@ -249,7 +249,7 @@ class Peer:
             self._outbound.on_peer(self.name, up)
 
     def tick(self) -> None:
-        now: int = self._outbound.hub.now_ns()
+        now: int = self._outbound.reactor.now_ns()
         self._drop_expired()
         waiting = {key: ticket for key, ticket in self._waiting.items() if ticket.deadline > now}
         self.counts.silences += len(self._waiting) - len(waiting) + self._long_forgotten
@@ -261,15 +261,15 @@ class Peer:
 
     def unswept_silences(self) -> int:
         """Those that the next tick will count. Safe from any thread."""
-        now: int = self._outbound.hub.now_ns()
+        now: int = self._outbound.reactor.now_ns()
         return sum(1 for ticket in list(self._waiting.values()) if ticket.deadline <= now)
 
     def _forget_unwanted(self) -> None:
         """Keep a peer that says nothing from costing memory for tasks that are gone."""
         before = len(self._waiting)
         if before > _SPARE_TICKETS:
-            table = self._outbound.hub.router.table
-            now: int = self._outbound.hub.now_ns()
+            table = self._outbound.reactor.router.table
+            now: int = self._outbound.reactor.now_ns()
             live = {key: ticket for key, ticket in self._waiting.items() if ticket.deadline > now}
             self._waiting = {key: ticket for key, ticket in live.items() if key in table}
             self.counts.silences += before - len(live)
@@ -278,5 +278,5 @@ class Peer:
 
 
 def fail(outbound: Outbound, key: bytes, name: str, error: BaseException) -> None:
-    for task in listening(outbound.hub, key):
+    for task in listening(outbound.reactor, key):
         task._send_failed(name, error)

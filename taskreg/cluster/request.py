@@ -7,10 +7,10 @@ from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
-from taskreg.core.hub import Hub
-from taskreg.core.quorum import Quorum
+from taskreg.core.reactor import Reactor
 from taskreg.core.task import SHUTDOWN, TIMED_OUT
 from taskreg.core.voting import QuorumTask
+from taskreg.quorum.rules import Quorum
 from taskreg.wire.codec import MAX_TIMEOUT_MS, encode
 
 NS_PER_MS: Final = 1_000_000
@@ -54,8 +54,10 @@ class Outgoing:
 class RequestTask(QuorumTask):
     """It also has a coroutine's methods, so that `asyncio.create_task(node.call(...))` works."""
 
-    def __init__(self, hub: Hub, outgoing: Outgoing, quorum: Quorum, on_completion: object, owner: bytes) -> None:
-        super().__init__(hub, outgoing.key, quorum, on_completion)
+    def __init__(
+        self, reactor: Reactor, outgoing: Outgoing, quorum: Quorum, on_completion: object, owner: bytes
+    ) -> None:
+        super().__init__(reactor, outgoing.key, quorum, on_completion)
         self._outgoing: Outgoing | None = outgoing
         self._owner = owner
         self._is_call = False

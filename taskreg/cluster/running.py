@@ -74,7 +74,7 @@ class Run(Entry):
         self._deadline = max(self._deadline, deadline) if self._deadline and deadline else 0
 
     def _is_late(self) -> bool:
-        now: int = self._inbound.hub.now_ns()
+        now: int = self._inbound.reactor.now_ns()
         return 0 < self._deadline <= now
 
     def abandon(self) -> None:
@@ -82,8 +82,8 @@ class Run(Entry):
         inbound = self._inbound
         del inbound.runs[self]
         inbound.counts.running -= 1
-        with inbound.hub.lock:
-            inbound.hub.timers.remove(self)
+        with inbound.reactor.lock:
+            inbound.reactor.timers.remove(self)
 
     def _ended(self, future: Any) -> None:
         inbound = self._inbound
@@ -109,12 +109,12 @@ class Run(Entry):
         inbound.conclude(self._record, request, answer, self._callers)
 
     def _watch_deadline(self) -> None:
-        hub = self._inbound.hub
+        reactor = self._inbound.reactor
         if self._deadline:
-            with hub.lock:
-                hub.arm(self, tick_after(self._deadline, 1))
-            if hub.attention:
-                hub.attend()
+            with reactor.lock:
+                reactor.arm(self, tick_after(self._deadline, 1))
+            if reactor.attention:
+                reactor.attend()
 
     def _expire(self) -> bool:
         return True

@@ -31,7 +31,7 @@ class Session:
         self.limits = node._limits
         self.membership = node._membership
         self.handlers = node._handlers
-        self.hub = node.registry._hub
+        self.reactor = node.registry._reactor
         self.loop = asyncio.get_running_loop()
         self.is_closed = False
         self._context = copy_context()
@@ -41,8 +41,8 @@ class Session:
         # Only a simulation may repeat its IDs: a real node that restarts must not meet its old ones.
         simulated = node._transport.driver
         chance = simulated.chance if simulated else None
-        self.outbound = Outbound(self, self.hub, chance.randbytes if chance else os.urandom)
-        self.inbound = Inbound(self, self.hub, node._counts)
+        self.outbound = Outbound(self, self.reactor, chance.randbytes if chance else os.urandom)
+        self.inbound = Inbound(self, self.reactor, node._counts)
         self.attachment = node._transport.attach(self)
 
     async def open(self) -> None:
@@ -59,7 +59,7 @@ class Session:
         try:
             while True:
                 await asyncio.sleep(TICK)
-                self.inbound.cache.expire(self.hub.now_ns())
+                self.inbound.cache.expire(self.reactor.now_ns())
                 self.attachment.tick()
                 for peer in list(self.outbound.peers.values()):
                     peer.tick()
@@ -114,9 +114,9 @@ class Session:
         if callback is not None and not self.is_closed:
             try:
                 context = self._context.copy()
-                self.hub.keep_alive(context.run(callback, name, up), self.loop, context, 0)
+                self.reactor.keep_alive(context.run(callback, name, up), self.loop, context, 0)
             except Exception as error:
-                self.hub.record(error, 0)
+                self.reactor.record(error, 0)
 
     def offload(self, function: Callable[..., object], *args: object) -> asyncio.Future[Any]:
         if self._pool is None:

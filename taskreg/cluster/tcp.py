@@ -144,7 +144,7 @@ class Accepted(asyncio.Protocol):
         self.resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        self._arrived = self._session.hub.now_ns()
+        self._arrived = self._session.reactor.now_ns()
         try:
             frames = self._reader.feed(data)
         except ProtocolError as error:

@@ -1,5 +1,5 @@
 # Compiled by mypyc.
-"""Who has answered a counting task. The caller holds the hub's lock.
+"""Who has answered a counting task. The caller holds the reactor's lock.
 
 A response is known by its ID and its sender, together its *mark*. A refusal does not use up that mark's OK.
 """

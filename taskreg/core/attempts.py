@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from taskreg.common.durations import nanoseconds
 from taskreg.core.awaitables import Ending, is_awaitable
-from taskreg.core.durations import nanoseconds
 from taskreg.core.events import Call, Waiter
 from taskreg.core.task import Task
 from taskreg.core.timers import Entry, tick_after
@@ -24,8 +24,8 @@ class Alarm(Entry):
 
     def set(self, seconds: float) -> None:
         """The lock is held, and the task is claimed, so the driver is woken when its queue has run."""
-        hub = self._task._hub
-        hub.arm(self, tick_after(hub.now_ns(), nanoseconds(seconds, "delay")))
+        reactor = self._task._reactor
+        reactor.arm(self, tick_after(reactor.now_ns(), nanoseconds(seconds, "delay")))
 
     def _expire(self) -> bool:
         return self._task._post(Call(self._step, ()))
@@ -60,9 +60,9 @@ def follow(task: Task[Any], result: object, ending: Ending) -> Any:
     if not is_awaitable(result):
         return None
     try:
-        return task._hub.start(result, task._loop, task._own_context(), partial(_queue_ending, task, ending))
+        return task._reactor.start(result, task._loop, task._own_context(), partial(_queue_ending, task, ending))
     except TypeError as error:
-        task._hub.record(error, task.id)
+        task._reactor.record(error, task.id)
         raise
 
 

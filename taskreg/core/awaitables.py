@@ -12,7 +12,7 @@ from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
-from taskreg.core.checks import attribute
+from taskreg.common.checks import attribute
 from taskreg.core.coroutines import wait_for
 
 Ending = Callable[[object, BaseException | None], None]

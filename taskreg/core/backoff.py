@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import cast
 
-from taskreg.core.checks import whole_number
-from taskreg.core.durations import Duration
+from taskreg.common.checks import whole_number
+from taskreg.common.durations import Duration
 
 
 def _number(value: object, name: str, least: float, most: float = math.inf) -> float:

@@ -1,12 +1,12 @@
 # Compiled by mypyc.
-"""The votes cast in one quorum. The caller holds the hub's lock."""
+"""The votes cast in one quorum. The caller holds the reactor's lock."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from taskreg.core import explain
-from taskreg.core.quorum import Quorum
+from taskreg.quorum import explain
+from taskreg.quorum.rules import Quorum
 
 
 class Ballot:

@@ -5,17 +5,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from taskreg.core import explain
+from taskreg.common.checks import require_callable, whole_number
+from taskreg.common.durations import nanoseconds
 from taskreg.core.answers import Answers
-from taskreg.core.checks import require_callable, whole_number
-from taskreg.core.durations import nanoseconds
 from taskreg.core.events import Event
-from taskreg.core.hub import Hub
 from taskreg.core.ids import id_key, id_list, id_of
+from taskreg.core.reactor import Reactor
 from taskreg.core.router import MUST_RUN, REPEAT, TAKEN
 from taskreg.core.tally import Tally
 from taskreg.core.task import FAILED, PENDING, SUCCESS, Task
 from taskreg.core.timers import NEVER, tick_after
+from taskreg.quorum import explain
 
 
 class CountingTask(Task[list[Any]]):
@@ -23,27 +23,29 @@ class CountingTask(Task[list[Any]]):
 
     __slots__ = ("_answers", "_expected", "_keys")
 
-    def __init__(self, hub: Hub, tids: list[Any], expected: int, on_completion: object, calls_back: bool) -> None:
-        Task.__init__(self, hub, on_completion, calls_back)
+    def __init__(
+        self, reactor: Reactor, tids: list[Any], expected: int, on_completion: object, calls_back: bool
+    ) -> None:
+        Task.__init__(self, reactor, on_completion, calls_back)
         self._keys = tuple(id_key(tid) for tid in tids)
         self._ids_are_bytes = len(tids) > 0 and isinstance(tids[0], bytes)
         self._expected = expected
         self._answers: Answers | None = None
 
     def _start(self, delay: int, complete: bool) -> None:
-        hub = self._hub
-        now = self._time = hub.now_ns()
-        with hub.lock:
-            self.id = hub.admit(True)
-            hub.router.add(self._keys, self)
+        reactor = self._reactor
+        now = self._time = reactor.now_ns()
+        with reactor.lock:
+            self.id = reactor.admit(True)
+            reactor.router.add(self._keys, self)
             if complete:
                 self._end(SUCCESS)
             else:
-                hub.arm(self, tick_after(now, delay))
+                reactor.arm(self, tick_after(now, delay))
         if complete:
             self._run()
-        elif hub.attention:
-            hub.attend()
+        elif reactor.attention:
+            reactor.attend()
 
     def _offer(self, key: object, message: object, sender: object, ok: bool) -> int:
         answers = self._answers
@@ -66,7 +68,7 @@ class CountingTask(Task[list[Any]]):
         return False
 
     def _detach(self) -> None:
-        self._hub.unroute(self, self._keys)
+        self._reactor.unroute(self, self._keys)
 
     def _received(self) -> int:
         return 0 if self._answers is None else len(self._answers.counted)
@@ -110,7 +112,7 @@ class JudgedTask(CountingTask):
 
     def __init__(
         self,
-        hub: Hub,
+        reactor: Reactor,
         tids: list[Any],
         expected: int,
         on_completion: object,
@@ -118,7 +120,7 @@ class JudgedTask(CountingTask):
         on_response: Any,
         repeats: bool,
     ) -> None:
-        CountingTask.__init__(self, hub, tids, expected, on_completion, True)
+        CountingTask.__init__(self, reactor, tids, expected, on_completion, True)
         if condition is not None:
             require_callable(condition, "condition")
         if on_response is not None:
@@ -152,7 +154,7 @@ class JudgedTask(CountingTask):
             else:
                 self._decisive(context.run(self._on_response, message, tally), "on_response")
                 count = tally.value
-            with self._hub.lock:
+            with self._reactor.lock:
                 if self._state != PENDING:
                     return
                 if count > self._count:
@@ -165,7 +167,7 @@ class JudgedTask(CountingTask):
         except BaseException as error:
             self._failure = error
             self._try_end(FAILED)
-            self._hub.report(error, self.id)
+            self._reactor.report(error, self.id)
             return
         if complete:
             self._try_end(SUCCESS)
@@ -193,7 +195,7 @@ class Response(Event):
 
 
 def schedule_once(
-    hub: Hub,
+    reactor: Reactor,
     tids: object,
     expected: object,
     condition: object,
@@ -209,15 +211,15 @@ def schedule_once(
     if not ids and not complete:
         raise ValueError("tids is empty, so no response could ever arrive")
     if condition is None and on_response is None and not repeats:
-        task = CountingTask(hub, ids, needed, on_completion, on_completion is not None)
+        task = CountingTask(reactor, ids, needed, on_completion, on_completion is not None)
     else:
-        task = JudgedTask(hub, ids, needed, on_completion, condition, on_response, bool(repeats))
+        task = JudgedTask(reactor, ids, needed, on_completion, condition, on_response, bool(repeats))
     task._start(delay, complete)
     return task
 
 
-def collect(hub: Hub, tid: object, window: object, limit: object) -> Task[list[Any]]:
+def collect(reactor: Reactor, tid: object, window: object, limit: object) -> Task[list[Any]]:
     needed = NEVER if limit is None else whole_number(limit, "limit")
-    task = Collection(hub, [tid], needed, None, False)
+    task = Collection(reactor, [tid], needed, None, False)
     task._start(nanoseconds(window, "window"), needed == 0)
     return task

@@ -7,13 +7,13 @@ from random import Random
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from taskreg.core.hub import Hub
+    from taskreg.core.reactor import Reactor
 
 
 class Driver(Protocol):
-    """Tells the time, and calls `Hub.fire_due` when `Hub.next_deadline` has come.
+    """Tells the time, and calls `Reactor.fire_due` when `Reactor.next_deadline` has come.
 
-    The hub never calls a driver with its lock held, so a driver may call the hub under a lock of its own.
+    The reactor never calls a driver with its lock held, so a driver may call the reactor under a lock of its own.
     """
 
     @property
@@ -27,8 +27,8 @@ class Driver(Protocol):
     def wall_time(self) -> float:
         """Seconds since 1970, by a clock that may jump."""
 
-    def attach(self, hub: Hub) -> None:
-        """Start serving `hub`."""
+    def attach(self, reactor: Reactor) -> None:
+        """Start serving `reactor`."""
 
     def wake(self) -> None:
         """The next deadline moved closer. Called from any thread."""
@@ -40,7 +40,7 @@ class Driver(Protocol):
         """Whether timers would stop if this thread blocked."""
 
     def closed(self) -> None:
-        """The hub was closed, and has no timers until it is reopened."""
+        """The reactor was closed, and has no timers until it is reopened."""
 
     def orphaned(self) -> None:
         """The registry object is gone, though work may be pending. Called from a finalizer: take no lock."""

@@ -8,7 +8,7 @@ from collections.abc import Generator
 from contextvars import Context
 from typing import Any
 
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 
 
 class Event:
@@ -32,19 +32,19 @@ class Call(Event):
 
 
 class DoneCallback(Event):
-    def __init__(self, hub: Hub, callback: Any, task: Any, context: Context) -> None:
-        self.hub = hub
+    def __init__(self, reactor: Reactor, callback: Any, task: Any, context: Context) -> None:
+        self.reactor = reactor
         self.callback = callback
         self.task = task
         self.context = context
-        self.loop = hub.caller_loop()
+        self.loop = reactor.caller_loop()
 
     def handle(self) -> None:
         try:
             result = self.context.run(self.callback, self.task)
-            self.hub.keep_alive(result, self.loop, self.context, self.task.id)
+            self.reactor.keep_alive(result, self.loop, self.context, self.task.id)
         except BaseException as error:
-            self.hub.report(error, self.task.id)
+            self.reactor.report(error, self.task.id)
 
 
 class Waiter(Event):
@@ -66,11 +66,11 @@ class ThreadWaiter(Waiter):
 class LoopWaiter(Waiter):
     """Resolves a future of the caller's loop, from any thread."""
 
-    def __init__(self, hub: Hub) -> None:
-        loop = hub.caller_loop()
+    def __init__(self, reactor: Reactor) -> None:
+        loop = reactor.caller_loop()
         if loop is None:
             raise RuntimeError("no event loop is running; in a thread, use the blocking call")
-        self.hub = hub
+        self.reactor = reactor
         self.loop = loop
         self.future = loop.create_future()
 
@@ -83,7 +83,7 @@ class LoopWaiter(Waiter):
         yield self.suspension()
 
     def handle(self) -> None:
-        if self.hub.caller_loop() is self.loop:
+        if self.reactor.caller_loop() is self.loop:
             self.resolve()
             return
         try:

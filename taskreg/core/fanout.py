@@ -53,7 +53,7 @@ class Fanout(Event):
         """The lock is held."""
         self.stopped = True
         while self._alarms:
-            self.task._hub.timers.remove(self._alarms.pop())
+            self.task._reactor.timers.remove(self._alarms.pop())
         self._hedge_alarm = None
 
     def stop_hedging(self) -> None:
@@ -61,7 +61,7 @@ class Fanout(Event):
         alarm = self._hedge_alarm
         if alarm is not None:
             self._hedge_alarm = None
-            self.task._hub.timers.remove(alarm)
+            self.task._reactor.timers.remove(alarm)
 
     def will_send_again(self) -> bool:
         """The lock is held."""
@@ -69,7 +69,7 @@ class Fanout(Event):
 
     def ask_one_more(self) -> None:
         task = self.task
-        with task._hub.lock:
+        with task._reactor.lock:
             if task._state != PENDING:
                 return
             node = _most_helpful(task._ballot, task._unasked)
@@ -86,7 +86,7 @@ class Fanout(Event):
         task = self.task
         if not self.hedge:
             return
-        with task._hub.lock:
+        with task._reactor.lock:
             self.stop_hedging()
             if task._state == PENDING and task._unasked:
                 self._hedge_alarm = self._set(Alarm(task, self._hedge_due), self.hedge)
@@ -118,8 +118,8 @@ class Fanout(Event):
             self._send_to(node, attempt)
         if retry is not None and asked and retry.permits(attempt):
             alarm = Alarm(task, partial(self._ask, asked, attempt + 1))
-            wait = retry.delay(attempt, task._hub.driver.chance)
-            with task._hub.lock:
+            wait = retry.delay(attempt, task._reactor.driver.chance)
+            with task._reactor.lock:
                 if not self.stopped:
                     self._set(alarm, wait)
 

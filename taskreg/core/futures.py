@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from taskreg.core.events import LoopWaiter, Waiter
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 from taskreg.errors import TaskError
 
 
@@ -20,8 +20,8 @@ def _fill(future: Any, outcome: Callable[[], object]) -> None:
 
 
 class LoopFuture(LoopWaiter):
-    def __init__(self, hub: Hub, outcome: Callable[[], object]) -> None:
-        super().__init__(hub)
+    def __init__(self, reactor: Reactor, outcome: Callable[[], object]) -> None:
+        super().__init__(reactor)
         self.outcome = outcome
 
     def resolve(self) -> None:

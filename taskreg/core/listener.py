@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 from taskreg.core.router import MUST_RUN, Route, Shared
 from taskreg.core.task import PENDING
 
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 class Listener(Route):
     """Whatever reaches it holds the task until it rests."""
 
-    def __init__(self, hub: Hub, key: object) -> None:
-        self.hub = hub
+    def __init__(self, reactor: Reactor, key: object) -> None:
+        self.reactor = reactor
         self.keys: tuple[object, ...] = (key,)
         self.task: QuorumTask | None = None
         self.weak: Any = None
 
     def leave(self) -> None:
-        self.hub.unroute(self, self.keys)
+        self.reactor.unroute(self, self.keys)
         self.weak = None
 
     def peek(self) -> QuorumTask | None:
@@ -48,7 +48,7 @@ class Listener(Route):
         self.task = None
 
     def _task_dropped(self, reference: object) -> None:
-        self.hub.abandon(self)
+        self.reactor.abandon(self)
 
     def _offer(self, key: object, message: object, sender: object, ok: bool) -> int:
         was_loose = self.task is None
@@ -78,21 +78,21 @@ class Listener(Route):
         task._run()
 
 
-def listening(hub: Hub, key: object = None) -> list[QuorumTask]:
+def listening(reactor: Reactor, key: object = None) -> list[QuorumTask]:
     """The quorums that still listen for `key`, or for any key."""
-    with hub.lock:
+    with reactor.lock:
         entries: list[Any]
         if key is None:
-            entries = hub.timers.entries()
+            entries = reactor.timers.entries()
         else:
-            found = hub.router.table.get(key)
+            found = reactor.router.table.get(key)
             entries = list(found.routes) if isinstance(found, Shared) else [found]
         tasks = [entry.peek() for entry in entries if isinstance(entry, Listener)]
     return [task for task in tasks if task is not None]
 
 
-def node_down(hub: Hub, node: Hashable) -> None:
+def node_down(reactor: Reactor, node: Hashable) -> None:
     hash(node)
-    for task in listening(hub):
+    for task in listening(reactor):
         if task._state == PENDING:
             task._give_up_on(node, None)

@@ -5,20 +5,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from taskreg.core import explain
+from taskreg.common.checks import require_callable
+from taskreg.common.durations import nanoseconds
 from taskreg.core.attempts import Alarm, follow
 from taskreg.core.backoff import RetryPolicy
-from taskreg.core.checks import require_callable
-from taskreg.core.durations import nanoseconds
 from taskreg.core.events import Call
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 from taskreg.core.task import FAILED, PENDING, SUCCESS, Task
 from taskreg.core.timers import NEVER, tick_after
+from taskreg.quorum import explain
 
 
 class RetryTask(Task[Any]):
-    def __init__(self, hub: Hub, attempt: Any, policy: RetryPolicy) -> None:
-        super().__init__(hub, None)
+    def __init__(self, reactor: Reactor, attempt: Any, policy: RetryPolicy) -> None:
+        super().__init__(reactor, None)
         self._attempt = attempt
         self._policy = policy
         self._made = 0
@@ -64,8 +64,8 @@ class RetryTask(Task[Any]):
         else:
             self._failure = error
             alarm = self._alarm = Alarm(self, self._try)
-            wait = self._policy.delay(self._made, self._hub.driver.chance)
-            with self._hub.lock:
+            wait = self._policy.delay(self._made, self._reactor.driver.chance)
+            with self._reactor.lock:
                 if self._state == PENDING:
                     alarm.set(wait)
 
@@ -74,9 +74,9 @@ class RetryTask(Task[Any]):
         self._try_end(FAILED)
 
     def _detach(self) -> None:
-        self._hub.timers.remove(self)
+        self._reactor.timers.remove(self)
         if self._alarm is not None:
-            self._hub.timers.remove(self._alarm)
+            self._reactor.timers.remove(self._alarm)
 
     def _release(self) -> None:
         current = self._current
@@ -105,17 +105,17 @@ class RetryTask(Task[Any]):
         return explain.account(score, self._time, None if self._code == FAILED else self.error, clauses)
 
 
-def schedule_retry(hub: Hub, attempt: object, policy: object, timeout: object) -> Task[Any]:
+def schedule_retry(reactor: Reactor, attempt: object, policy: object, timeout: object) -> Task[Any]:
     require_callable(attempt, "attempt")
     if not isinstance(policy, RetryPolicy):
         raise TypeError(f"policy must be a RetryPolicy, not {type(policy).__name__}")
-    task = RetryTask(hub, attempt, policy)
-    now = task._time = hub.now_ns()
+    task = RetryTask(reactor, attempt, policy)
+    now = task._time = reactor.now_ns()
     # With no timeout it still waits on the heap, which is where `close` finds it.
     tick = NEVER if timeout is None else tick_after(now, nanoseconds(timeout, "timeout"))
-    with hub.lock:
-        task.id = hub.admit(True)
-        hub.arm(task, tick)
+    with reactor.lock:
+        task.id = reactor.admit(True)
+        reactor.arm(task, tick)
         task._post(Call(task._try, ()))
     policy.note_first_attempt()
     task._run()

@@ -1,5 +1,5 @@
 # Compiled by mypyc.
-"""The one routing table, from an ID's key to whatever waits on it. The caller holds the hub's lock."""
+"""The one routing table, from an ID's key to whatever waits on it. The caller holds the reactor's lock."""
 
 from __future__ import annotations
 

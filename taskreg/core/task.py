@@ -17,12 +17,12 @@ from typing import Any, ClassVar, Final, Generic, TypeVar
 
 from mypy_extensions import u8
 
+from taskreg.common.checks import require_callable
+from taskreg.common.durations import Duration, wait_seconds
 from taskreg.core.awaitables import is_awaitable, refusal
-from taskreg.core.checks import require_callable
-from taskreg.core.durations import Duration, wait_seconds
 from taskreg.core.events import Call, DoneCallback, Event, LoopWaiter, ThreadWaiter, Waiter
 from taskreg.core.futures import LoopFuture, ThreadFuture
-from taskreg.core.hub import Hub, capture_context
+from taskreg.core.reactor import Reactor, capture_context
 from taskreg.core.router import Route
 from taskreg.errors import ErrorCode, TaskError, TaskTimeout
 
@@ -55,11 +55,23 @@ class Task(Route, Generic[T]):
     _runs_unawaited: ClassVar[bool] = True
 
     __slots__ = (
-        "_code", "_context", "_earlier", "_hub", "_ids_are_bytes", "_last_event", "_later", "_loop",
-        "_on_completion", "_runner", "_state", "_time", "_waiting", "id",
+        "_code",
+        "_context",
+        "_earlier",
+        "_ids_are_bytes",
+        "_last_event",
+        "_later",
+        "_loop",
+        "_on_completion",
+        "_reactor",
+        "_runner",
+        "_state",
+        "_time",
+        "_waiting",
+        "id",
     )  # fmt: skip
 
-    def __init__(self, hub: Hub, on_completion: Any, calls_back: bool = True) -> None:
+    def __init__(self, reactor: Reactor, on_completion: Any, calls_back: bool = True) -> None:
         if on_completion is not None:
             require_callable(on_completion, "on_completion")
         self._earlier = None
@@ -69,9 +81,9 @@ class Task(Route, Generic[T]):
         self._code: u8 = SUCCESS
         self._ids_are_bytes = False
         self.id = 0
-        self._hub = hub
+        self._reactor = reactor
         self._on_completion = on_completion
-        self._loop = hub.caller_loop()
+        self._loop = reactor.caller_loop()
         self._context = capture_context() if calls_back else None
         # Unclaimed, claimed, or the thread that is running an event.
         self._runner = _UNCLAIMED
@@ -94,19 +106,19 @@ class Task(Route, Generic[T]):
     @property
     def responses(self) -> list[Any]:
         """The responses that counted, in arrival order."""
-        with self._hub.lock:
+        with self._reactor.lock:
             return self._responses()
 
     @property
     def refused(self) -> dict[Any, Any]:
         """Each refusal by its sender, or by its ID if it had none."""
-        with self._hub.lock:
+        with self._reactor.lock:
             return self._refused()
 
     @property
     def silent(self) -> list[Any]:
         """The IDs, or for a quorum the nodes, that were not heard from."""
-        with self._hub.lock:
+        with self._reactor.lock:
             return self._silent()
 
     def done(self) -> bool:
@@ -122,15 +134,15 @@ class Task(Route, Generic[T]):
     def add_done_callback(self, fn: Callable[[Task[T]], object]) -> None:
         """Call `fn(task)` after `on_completion`, or now if that is past."""
         require_callable(fn, "fn")
-        self._after_end(DoneCallback(self._hub, fn, self, copy_context()))
+        self._after_end(DoneCallback(self._reactor, fn, self, copy_context()))
 
     def as_future(self) -> Any:
         """An `asyncio.Future` if a loop is running here, else a `concurrent.futures.Future`."""
         waiter: LoopFuture | ThreadFuture
-        if self._hub.caller_loop() is None:
+        if self._reactor.caller_loop() is None:
             waiter = ThreadFuture(self._outcome)
         else:
-            waiter = LoopFuture(self._hub, self._outcome)
+            waiter = LoopFuture(self._reactor, self._outcome)
         waiter.future.add_done_callback(partial(self._future_done, waiter))
         self._after_end(waiter)
         return waiter.future
@@ -152,7 +164,7 @@ class Task(Route, Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._state == PENDING:
-            waiter = LoopWaiter(self._hub)
+            waiter = LoopWaiter(self._reactor)
             if self._watch(waiter):
                 try:
                     yield waiter.suspension()
@@ -202,20 +214,20 @@ class Task(Route, Generic[T]):
 
     def _end(self, code: u8) -> bool:
         """The one way that a task ends. The lock is held, and the task is pending."""
-        hub = self._hub
+        reactor = self._reactor
         self._code = code
         self._state = ENDED
-        hub.pending -= 1
+        reactor.pending -= 1
         if code == SUCCESS:
-            hub.counts.completed += 1
+            reactor.counts.completed += 1
         else:
-            self._time = hub.now_ns() - self._time
+            self._time = reactor.now_ns() - self._time
             if code == TIMED_OUT:
-                hub.counts.timed_out += 1
+                reactor.counts.timed_out += 1
             elif code == CANCELLED or code == SHUTDOWN:
-                hub.counts.cancelled += 1
+                reactor.counts.cancelled += 1
             else:
-                hub.counts.failed += 1
+                reactor.counts.failed += 1
         self._detach()
         waiting = self._waiting
         if waiting is not None:
@@ -237,12 +249,12 @@ class Task(Route, Generic[T]):
         return self._state == PENDING and self._end(TIMED_OUT)
 
     def _time_out_late(self) -> None:
-        with self._hub.lock:
+        with self._reactor.lock:
             self._time_out()
 
     def _try_end(self, code: u8) -> bool:
         """End it from outside the lock; False if it had ended already."""
-        with self._hub.lock:
+        with self._reactor.lock:
             if self._state != PENDING:
                 return False
             must_run = self._end(code)
@@ -256,7 +268,7 @@ class Task(Route, Generic[T]):
         if self._runner != _UNCLAIMED:
             return False
         self._runner = _CLAIMED
-        self._hub.running += 1
+        self._reactor.running += 1
         return True
 
     def _enqueue(self, event: Event) -> None:
@@ -274,7 +286,7 @@ class Task(Route, Generic[T]):
 
     def _deliver(self, event: Event) -> None:
         """Post an event from outside the lock."""
-        with self._hub.lock:
+        with self._reactor.lock:
             must_run = self._post(event)
         if must_run:
             self._run()
@@ -287,11 +299,11 @@ class Task(Route, Generic[T]):
             # Ctrl-C or an exit: it goes on up, once nothing is owed to this task.
             self._run()
             raise
-        if self._hub.attention:
-            self._hub.attend()
+        if self._reactor.attention:
+            self._reactor.attend()
 
     def _step(self) -> bool:
-        hub = self._hub
+        reactor = self._reactor
         if self._state == ENDED:
             self._state = ANNOUNCED
             on_completion = self._on_completion
@@ -299,13 +311,13 @@ class Task(Route, Generic[T]):
             self._release()
             if on_completion is not None:
                 self._notify(on_completion, _ERRORS[self._code], self._received())
-        with hub.lock:
+        with reactor.lock:
             if self._state == ENDED:
                 return True
             last = self._last_event
             if last is None:
                 self._runner = _UNCLAIMED
-                hub.running -= 1
+                reactor.running -= 1
                 self._rest()
                 return False
             event = last.following
@@ -333,9 +345,9 @@ class Task(Route, Generic[T]):
             context = self._own_context()
             result = context.run(callback, first, second)
             if result is not None:
-                self._hub.keep_alive(result, self._loop, context, self.id)
+                self._reactor.keep_alive(result, self._loop, context, self.id)
         except BaseException as error:
-            self._hub.report(error, self.id)
+            self._reactor.report(error, self.id)
 
     def _decisive(self, result: object, name: str) -> object:
         """The result of a callback that decides the outcome, and so cannot be put off."""
@@ -360,12 +372,12 @@ class Task(Route, Generic[T]):
     def _refuse_to_deadlock(self) -> None:
         if self._runner == _get_ident():
             raise RuntimeError(f"task {self.id} cannot end while its own callback waits for it")
-        if self._hub.is_driving():
+        if self._reactor.is_driving():
             raise RuntimeError("blocking here would stop the registry's timers: use await or a callback")
 
     def _watch(self, event: Event) -> bool:
         """Run `event` after the end. False, and nothing noted, if the task has ended."""
-        with self._hub.lock:
+        with self._reactor.lock:
             if self._state != PENDING:
                 return False
             if self._waiting is None:
@@ -380,7 +392,7 @@ class Task(Route, Generic[T]):
 
     def _unwatch(self, event: Event) -> bool:
         """Forget a waiter. False if the end has already claimed it."""
-        with self._hub.lock:
+        with self._reactor.lock:
             waiting = self._waiting
             if waiting is None or event not in waiting:
                 return False
@@ -391,7 +403,7 @@ class Task(Route, Generic[T]):
         if self._state == PENDING and future.cancelled() and self._unwatch(waiter):
             # The future may have watchers of its own to tell, such as `concurrent.futures.wait`.
             waiter.handle()
-            with self._hub.lock:
+            with self._reactor.lock:
                 wanted = any(isinstance(other, Waiter) for other in self._waiting or [])
             if not wanted:
                 self.cancel()

@@ -2,7 +2,7 @@
 """The one timer heap: a heap of millisecond ticks, each with a ring of entries in the order scheduled.
 
 An entry is its own ring node, so adding and cancelling are O(1) and allocate nothing. Buckets that cancelling
-leaves empty are swept once they outnumber the entries. The caller holds the hub's lock throughout.
+leaves empty are swept once they outnumber the entries. The caller holds the reactor's lock throughout.
 """
 
 from __future__ import annotations

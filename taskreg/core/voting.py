@@ -12,17 +12,15 @@ from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
-from taskreg.core import explain
+from taskreg.common.checks import require_callable
+from taskreg.common.durations import NS_PER_SECOND, Duration, nanoseconds, positive_nanoseconds, wait_seconds
 from taskreg.core.backoff import RetryPolicy
 from taskreg.core.ballot import Ballot
-from taskreg.core.checks import require_callable
-from taskreg.core.durations import NS_PER_SECOND, Duration, nanoseconds, positive_nanoseconds, wait_seconds
 from taskreg.core.events import Call, Event, LoopWaiter, ThreadWaiter
 from taskreg.core.fanout import Fanout, Sender
-from taskreg.core.hub import Hub
 from taskreg.core.ids import id_key
 from taskreg.core.listener import Listener
-from taskreg.core.quorum import Quorum
+from taskreg.core.reactor import Reactor
 from taskreg.core.router import MUST_RUN, NAMELESS, REPEAT, TAKEN
 from taskreg.core.task import (
     CANCELLED,
@@ -36,6 +34,8 @@ from taskreg.core.task import (
     Task,
 )
 from taskreg.core.timers import tick_after
+from taskreg.quorum import explain
+from taskreg.quorum.rules import Quorum
 
 # Shared by the tasks that do not hedge, and never changed.
 _NOBODY: Final[dict[object, None]] = {}
@@ -45,10 +45,10 @@ _NOBODY: Final[dict[object, None]] = {}
 class QuorumTask(Task[list[Any]]):
     """A `Task` that can also wait for its stragglers."""
 
-    def __init__(self, hub: Hub, key: object, quorum: Quorum, on_completion: object) -> None:
-        super().__init__(hub, on_completion)
+    def __init__(self, reactor: Reactor, key: object, quorum: Quorum, on_completion: object) -> None:
+        super().__init__(reactor, on_completion)
         self._ballot = Ballot(quorum)
-        self._listener = Listener(hub, key)
+        self._listener = Listener(reactor, key)
         self._fanout: Fanout | None = None
         self._unasked = _NOBODY
         self._accept: Any = None
@@ -59,7 +59,7 @@ class QuorumTask(Task[list[Any]]):
 
     def cancel(self) -> bool:
         """End it with `CANCELLED`. If it was decided already, only stop its resends and its listening."""
-        with self._hub.lock:
+        with self._reactor.lock:
             was_pending = self._state == PENDING
             must_run = self._end(CANCELLED) if was_pending else self._settle()
         if must_run:
@@ -68,7 +68,7 @@ class QuorumTask(Task[list[Any]]):
 
     async def settled(self) -> dict[Any, Any]:
         """Node -> message, once all that were asked have answered or the timeout has passed."""
-        waiter = LoopWaiter(self._hub)
+        waiter = LoopWaiter(self._reactor)
         if self._watch_settling(waiter):
             try:
                 await waiter
@@ -93,7 +93,7 @@ class QuorumTask(Task[list[Any]]):
         return self._ballot.answers.copy()
 
     def _watch_settling(self, waiter: Event) -> bool:
-        with self._hub.lock:
+        with self._reactor.lock:
             if self._is_settled:
                 return False
             if self._settle_waiters is None:
@@ -106,7 +106,7 @@ class QuorumTask(Task[list[Any]]):
     def _unwatch_settling(self, waiter: Event) -> None:
         if self._is_settled:
             return
-        with self._hub.lock:
+        with self._reactor.lock:
             if self._settle_waiters is not None:
                 self._settle_waiters.remove(waiter)
             must_run = self._claim()
@@ -114,21 +114,21 @@ class QuorumTask(Task[list[Any]]):
             self._run()
 
     def _start(self, delay: int) -> None:
-        hub = self._hub
+        reactor = self._reactor
         listener = self._listener
-        now = self._time = hub.now_ns()
-        with hub.lock:
-            self.id = hub.admit(True)
+        now = self._time = reactor.now_ns()
+        with reactor.lock:
+            self.id = reactor.admit(True)
             listener.task = self
-            hub.router.add(listener.keys, listener)
-            hub.arm(listener, tick_after(now, delay))
+            reactor.router.add(listener.keys, listener)
+            reactor.arm(listener, tick_after(now, delay))
             must_run = self._fanout is not None and self._post(self._fanout)
             if self._ballot.is_won() and self._end(SUCCESS):
                 must_run = True
         if must_run:
             self._run()
-        elif hub.attention:
-            hub.attend()
+        elif reactor.attention:
+            reactor.attend()
 
     # Votes. The lock is held unless a method takes it.
 
@@ -161,15 +161,15 @@ class QuorumTask(Task[list[Any]]):
             except BaseException as error:
                 self._failure = error
                 self._try_end(FAILED)
-                self._hub.report(error, self.id)
+                self._reactor.report(error, self.id)
                 return
-        with self._hub.lock:
+        with self._reactor.lock:
             self._count(node, ok)
 
     def _give_up_on(self, node: object, reason: object) -> None:
         """Count a member's uncast vote as no. `reason` is an exception or a few words. Takes the lock."""
         ballot = self._ballot
-        with self._hub.lock:
+        with self._reactor.lock:
             if self._is_settled or node not in ballot.quorum._members or ballot.has_voted(node):
                 return
             ballot.give_up_on(node, reason)
@@ -248,7 +248,7 @@ class QuorumTask(Task[list[Any]]):
     def _rest(self) -> None:
         if self._state == PENDING:
             return
-        hub = self._hub
+        reactor = self._reactor
         fanout = self._fanout
         if fanout is not None:
             if fanout.will_send_again():
@@ -257,11 +257,11 @@ class QuorumTask(Task[list[Any]]):
                 self._failure = fanout.last_failure()
             fanout.stop()
             self._fanout = None
-            hub.discard(fanout)
+            reactor.discard(fanout)
         if self._is_settled:
             self._listener.task = None
             if self._accept is not None or self._on_answer is not None:
-                hub.discard((self._accept, self._on_answer))
+                reactor.discard((self._accept, self._on_answer))
                 self._accept = None
                 self._on_answer = None
         elif self._on_answer is None and not self._settle_waiters:
@@ -305,7 +305,7 @@ class Vote(Event):
 
 
 def prepare_quorum(
-    hub: Hub,
+    reactor: Reactor,
     tid: object,
     quorum: object,
     send: object,
@@ -316,7 +316,7 @@ def prepare_quorum(
     on_completion: object,
 ) -> QuorumTask:
     """A checked task, which `_start` registers."""
-    task = QuorumTask(hub, id_key(tid), checked_quorum(quorum), on_completion)
+    task = QuorumTask(reactor, id_key(tid), checked_quorum(quorum), on_completion)
     equip(task, send, retry, hedge, accept, on_answer)
     return task
 

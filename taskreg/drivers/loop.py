@@ -48,12 +48,12 @@ class AsyncioDriver(ThreadDriver):
             if loop is not None and self._on_own_loop():
                 self._arm_loop(loop)
             else:
-                self._watch(self._hub.next_deadline())
+                self._watch(self._reactor.next_deadline())
                 self._ask_loop_to_rearm()
 
     def closed(self) -> None:
         with self._state:
-            if self._hub.is_closed:
+            if self._reactor.is_closed:
                 if self._handle is not None and self._on_own_loop():
                     self._handle.cancel()
                 self._move_to(None)
@@ -101,7 +101,7 @@ class AsyncioDriver(ThreadDriver):
         self._loop = loop
         self._handle = None
         self._rearm_queued = False
-        self._hub.forget_loop()
+        self._reactor.forget_loop()
 
     def _drop_stopped_loop(self) -> None:
         if self._loop is not None and not self._loop.is_running():
@@ -115,7 +115,7 @@ class AsyncioDriver(ThreadDriver):
                 self._loop.call_soon_threadsafe(self._rearm, self._loop, context=Context())
 
     def _arm_loop(self, loop: asyncio.AbstractEventLoop) -> None:
-        deadline = self._hub.next_deadline()
+        deadline = self._reactor.next_deadline()
         self._watch(deadline)
         if deadline is None:
             return

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 from taskreg.drivers.base import BATCH_NS, BaseDriver
 
 
@@ -15,7 +15,7 @@ class ManualDriver(BaseDriver):
 
     def __init__(self) -> None:
         super().__init__()
-        self._hubs: list[Hub] = []
+        self._reactors: list[Reactor] = []
         self.forked()
 
     def run(self) -> None:
@@ -24,14 +24,14 @@ class ManualDriver(BaseDriver):
             while True:
                 self._changed.clear()
                 deadline = self._fire_until(self.now_ns())
-                busy = [hub for hub in self._hubs if hub.when_idle(self.wake)]
+                busy = [reactor for reactor in self._reactors if reactor.when_idle(self.wake)]
                 if not busy:
                     return
                 try:
                     self._sleep_until(deadline)
                 finally:
-                    for hub in busy:
-                        hub.stop_waiting(self.wake)
+                    for reactor in busy:
+                        reactor.stop_waiting(self.wake)
 
     def poll(self) -> float | None:
         """Fire what is due. Returns the seconds to the next deadline, or None: the timeout for your `select`."""
@@ -39,8 +39,8 @@ class ManualDriver(BaseDriver):
             deadline = self._fire_until(self.now_ns())
         return None if deadline is None else self.seconds_until(deadline)
 
-    def attach(self, hub: Hub) -> None:
-        self._hubs.append(hub)
+    def attach(self, reactor: Reactor) -> None:
+        self._reactors.append(reactor)
 
     def wake(self) -> None:
         self._changed.set()
@@ -80,11 +80,11 @@ class ManualDriver(BaseDriver):
     def _fire_until(self, limit: int) -> int | None:
         """Fire, in order, all that is due by `limit`. Returns the next deadline after that."""
         while True:
-            deadlines = [(due, hub) for hub in self._hubs if (due := hub.next_deadline()) is not None]
+            deadlines = [(due, reactor) for reactor in self._reactors if (due := reactor.next_deadline()) is not None]
             if not deadlines:
                 return None
-            deadline, hub = min(deadlines, key=lambda pair: pair[0])
+            deadline, reactor = min(deadlines, key=lambda pair: pair[0])
             if deadline > limit:
                 return deadline
             self._reach(deadline)
-            hub.fire_due(deadline, BATCH_NS)
+            reactor.fire_due(deadline, BATCH_NS)

@@ -7,49 +7,49 @@ import os
 import threading
 import weakref
 
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 
-_hubs: weakref.WeakSet[Hub] = weakref.WeakSet()
-_hubs_lock = threading.Lock()
-_held: list[Hub] = []
+_reactors: weakref.WeakSet[Reactor] = weakref.WeakSet()
+_reactors_lock = threading.Lock()
+_held: list[Reactor] = []
 # A child must not finalize its parent's objects, which may stand for files or sockets that both can see.
 _inherited: list[object] = []
 
 
-def track(hub: Hub) -> None:
-    with _hubs_lock:
-        _hubs.add(hub)
+def track(reactor: Reactor) -> None:
+    with _reactors_lock:
+        _reactors.add(reactor)
 
 
 def _before_fork() -> None:
     # No other thread may be halfway through a change that the child would copy.
-    _hubs_lock.acquire()
-    _held.extend(_hubs)
-    for hub in _held:
-        hub.lock.acquire()
+    _reactors_lock.acquire()
+    _held.extend(_reactors)
+    for reactor in _held:
+        reactor.lock.acquire()
 
 
 def _after_fork() -> None:
-    for hub in _held:
-        hub.lock.release()
-    _hubs_lock.release()
+    for reactor in _held:
+        reactor.lock.release()
+    _reactors_lock.release()
     _held.clear()
 
 
 def _in_child() -> None:
-    for hub in _held:
+    for reactor in _held:
         # A random start keeps the child's IDs apart from its parent's and its siblings'.
-        _inherited.append(hub.start_afresh(hub.last_id + (1 + int.from_bytes(os.urandom(3)) << 32)))
-        hub.driver.forked()
+        _inherited.append(reactor.start_afresh(reactor.last_id + (1 + int.from_bytes(os.urandom(3)) << 32)))
+        reactor.driver.forked()
     _after_fork()
 
 
 @atexit.register
 def _close_all() -> None:
-    with _hubs_lock:
-        hubs = list(_hubs)
-    for hub in hubs:
-        hub.close()
+    with _reactors_lock:
+        reactors = list(_reactors)
+    for reactor in reactors:
+        reactor.close()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,6 +1,6 @@
 """Timers on a daemon thread, which starts when there is a deadline and leaves when there has long been none.
 
-Lock order: `_firing`, then `_state`, then the hub's lock. Callbacks run under `_firing` alone, which nobody
+Lock order: `_firing`, then `_state`, then the reactor's lock. Callbacks run under `_firing` alone, which nobody
 ever waits for.
 """
 
@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import threading
 
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 from taskreg.drivers.base import BATCH_NS, BaseDriver
-from taskreg.drivers.bell import Bell
+from taskreg.drivers.wakeup import Wakeup
 
 _LINGER_NS = 1_000_000_000
 
@@ -18,21 +18,21 @@ _LINGER_NS = 1_000_000_000
 class ThreadDriver(BaseDriver):
     """Fires timers on its own thread, even when the registry is used from an event loop. Serves one registry."""
 
-    _hub: Hub
+    _reactor: Reactor
 
     def __init__(self) -> None:
         super().__init__()
         self.forked()
 
-    def attach(self, hub: Hub) -> None:
-        if hasattr(self, "_hub"):
+    def attach(self, reactor: Reactor) -> None:
+        if hasattr(self, "_reactor"):
             raise ValueError(f"this {type(self).__name__} serves another registry: make one for each")
-        self._hub = hub
+        self._reactor = reactor
 
     def forked(self) -> None:
         self._state = threading.Lock()
         self._firing = threading.Lock()
-        self._bell = Bell()
+        self._bell = Wakeup()
         self._thread: threading.Thread | None = None
         # When the thread will look next; 0 while it is awake.
         self._asleep_until = 0
@@ -43,7 +43,7 @@ class ThreadDriver(BaseDriver):
 
     def wake(self) -> None:
         with self._state:
-            self._watch(self._hub.next_deadline())
+            self._watch(self._reactor.next_deadline())
 
     def orphaned(self) -> None:
         self._lingers = False
@@ -54,14 +54,14 @@ class ThreadDriver(BaseDriver):
         idle = not self._firing.locked()
         with self._state:
             thread = self._thread
-            if thread is None or self._hub.next_deadline() is not None:
+            if thread is None or self._reactor.next_deadline() is not None:
                 return
             if not idle:
                 self._bell.ring()
                 return
             self._thread = None
             self._bell.ring()
-            self._bell = Bell()
+            self._bell = Wakeup()
         if thread is not threading.current_thread():
             thread.join()
 
@@ -90,24 +90,24 @@ class ThreadDriver(BaseDriver):
         if not self._firing.acquire(blocking=False):
             return False
         try:
-            self._hub.fire_due(self.now_ns(), BATCH_NS)
+            self._reactor.fire_due(self.now_ns(), BATCH_NS)
         finally:
             self._firing.release()
         return True
 
-    def _serve(self, bell: Bell) -> None:
+    def _serve(self, bell: Wakeup) -> None:
         leave_at = None
         while True:
             with self._state:
                 if threading.current_thread() is not self._thread:
                     return
-                deadline = self._hub.next_deadline()
+                deadline = self._reactor.next_deadline()
                 if deadline is not None:
                     leave_at = None
                     until = self._look_time(deadline)
                 else:
                     until = leave_at = leave_at or self.now_ns() + _LINGER_NS
-                    if self._hub.is_closed or not self._lingers or self.now_ns() >= leave_at:
+                    if self._reactor.is_closed or not self._lingers or self.now_ns() >= leave_at:
                         self._thread = None
                         return
                 self._asleep_until = until
@@ -120,4 +120,4 @@ class ThreadDriver(BaseDriver):
                 self._take_turn()
             except (KeyboardInterrupt, SystemExit) as error:
                 # There is no program to end from here, and the other timers must still fire.
-                self._hub.record(error, 0)
+                self._reactor.record(error, 0)

@@ -9,7 +9,7 @@ from inspect import CO_COROUTINE, iscoroutine, iscoroutinefunction
 from types import FunctionType
 from typing import Any, Final
 
-from taskreg.core.checks import require_callable
+from taskreg.common.checks import require_callable
 from taskreg.jobs.context import Work
 from taskreg.jobs.engine import Engine
 from taskreg.jobs.job import Job
@@ -49,13 +49,13 @@ def make_job(engine: Engine, function: Any, args: object, kwargs: object, name: 
             raise ValueError(f"{name} could never run: {problem}")
     loop = engine.journal.loop
     if loop is None:
-        loop = engine.hub.caller_loop()
+        loop = engine.reactor.caller_loop()
     on_loop = not terms.isolate and is_async(function)
     if on_loop and loop is None:
         raise TypeError(f"{name} is async and needs an event loop: enter the scheduler with `async with`")
     work = Work(function, positional(args), keywords(kwargs), _copy_context(), loop, on_loop)
     job: Job[Any] = Job(engine, work, name, terms)
-    job._due_wall = terms.first_run(engine.hub.wall_instant())
+    job._due_wall = terms.first_run(engine.reactor.wall_instant())
     job._is_traced = engine.journal.is_listening()
     return job
 

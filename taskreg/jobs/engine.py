@@ -11,8 +11,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Final
 
-from taskreg.core.durations import nanoseconds
-from taskreg.core.hub import Hub
+from taskreg.common.durations import nanoseconds
+from taskreg.core.reactor import Reactor
 from taskreg.errors import CapacityExceeded, RegistryClosed
 from taskreg.jobs.context import JobContext
 from taskreg.jobs.dependencies import blockage, leave_dependants, leave_parents, link
@@ -40,33 +40,33 @@ class Engine:
     _last_number: int = 0
 
     def __init__(
-        self, hub: Hub, workers: int, by_deadline: bool, max_jobs: int, limits: dict[str, int], on_event: Any
+        self, reactor: Reactor, workers: int, by_deadline: bool, max_jobs: int, limits: dict[str, int], on_event: Any
     ) -> None:
-        self.hub = hub
+        self.reactor = reactor
         self.workers = workers
         self.by_deadline = by_deadline
         self.jobs: dict[int, Job[Any]] = {}
         # Those that hold a worker, which a job that is over may still do.
         self.running: dict[int, Job[Any]] = {}
         self.ready = ReadyQueue(limits)
-        self.journal = Journal(hub, on_event)
+        self.journal = Journal(reactor, on_event)
         self._max_jobs = max_jobs
-        self._timing = Timing(hub)
-        self._dispatcher = Alarm(hub, self._dispatch_due, self.attend)
+        self._timing = Timing(reactor)
+        self._dispatcher = Alarm(reactor, self._dispatch_due, self.attend)
         self._owed: list[Any] = []
         self._garbage: list[object] = []
 
     def submit(self, job: Job[Any], parents: list[Job[Any]] | None) -> None:
-        hub = self.hub
-        with hub.lock:
+        reactor = self.reactor
+        with reactor.lock:
             if self.is_closed:
                 raise SchedulerClosed("the scheduler is shut down")
-            if hub.is_closed:
+            if reactor.is_closed:
                 raise RegistryClosed("the scheduler's registry is closed")
             if len(self.jobs) >= self._max_jobs:
                 self.journal.refused += 1
                 raise CapacityExceeded(f"{len(self.jobs)} jobs are unfinished, which is max_jobs")
-            now = hub.now_ns()
+            now = reactor.now_ns()
             self._last_number += 1
             job.id = job._number = self._last_number
             self.jobs[job._number] = job
@@ -87,21 +87,21 @@ class Engine:
         self._dispatch(now, False)
 
     def cancel(self, job: Job[Any], reason: str) -> bool:
-        with self.hub.lock:
+        with self.reactor.lock:
             was_live = self.stop(job, reason)
-            self._dispatch(self.hub.now_ns(), False)
+            self._dispatch(self.reactor.now_ns(), False)
         self.attend()
         return was_live
 
     def finish(self, run: JobContext, value: object, error: BaseException | None, handoff: object) -> JobContext | None:
         """An attempt has returned. A thread that serves `handoff` is given its next attempt, if there is one."""
         text = None if error is None else describe(error)
-        with self.hub.lock:
+        with self.reactor.lock:
             job = run._job
             if job is None:
                 return None
             run._job = None
-            now = self.hub.now_ns()
+            now = self.reactor.now_ns()
             self._returned(job, run, value, error, text, now)
             following = self._dispatch(now, handoff is self.handoff)
         run._work = None
@@ -110,32 +110,32 @@ class Engine:
         return following
 
     def needs_attention(self) -> bool:
-        return bool(self._owed or self._garbage) or self.journal.has_events or self.hub.attention
+        return bool(self._owed or self._garbage) or self.journal.has_events or self.reactor.attention
 
     def attend(self) -> None:
         """Do what could not be done under the lock."""
-        if self._owed or self._garbage or self.hub.attention:
+        if self._owed or self._garbage or self.reactor.attention:
             self.attend_quietly()
         if self.journal.has_events and self.journal.deliver() and self.on_idle is not None:
-            with self.hub.lock:
+            with self.reactor.lock:
                 self.check_idle()
 
     def attend_quietly(self) -> None:
         """The same, but leave the events, whose callbacks may be slow."""
         if self._owed or self._garbage:
-            with self.hub.lock:
+            with self.reactor.lock:
                 owed, self._owed = self._owed, []
                 garbage, self._garbage = self._garbage, []
             for call in owed:
                 call()
             garbage.clear()
-        if self.hub.attention:
-            self.hub.attend()
+        if self.reactor.attention:
+            self.reactor.attend()
 
     # The lock is held from here on.
 
     def on_timer(self, job: Job[Any]) -> None:
-        now = self.hub.now_ns()
+        now = self.reactor.now_ns()
         tick = job._tick
         self._timing.check_calendar(job, now)
         self._advance(job, now)
@@ -146,7 +146,7 @@ class Engine:
 
     def on_registry_closed(self, job: Job[Any]) -> None:
         self.stop(job, _REGISTRY_CLOSED)
-        self._dispatch(self.hub.now_ns(), False)
+        self._dispatch(self.reactor.now_ns(), False)
 
     def stop(self, job: Job[Any], reason: str) -> bool:
         if job._is_over:
@@ -196,7 +196,7 @@ class Engine:
                 self._wait(job, now)
 
     def _wait(self, job: Job[Any], now: int) -> None:
-        if self.hub.is_closed:
+        if self.reactor.is_closed:
             self.stop(job, _REGISTRY_CLOSED)
         else:
             self._timing.arm(job, now)
@@ -227,7 +227,7 @@ class Engine:
         return job._urgency < EXCEEDED
 
     def _dispatch_due(self) -> bool:
-        self._dispatch(self.hub.now_ns(), False)
+        self._dispatch(self.reactor.now_ns(), False)
         return self.needs_attention()
 
     def _dispatch(self, now: int, keep_one: bool) -> JobContext | None:
@@ -296,7 +296,7 @@ class Engine:
                 self.journal.retried += 1
                 self.journal.tell("retrying", job, text, None)
                 job._state = SCHEDULED
-                job._ready_at = now + nanoseconds(retry.delay(job._attempts, self.hub.driver.chance), "delay")
+                job._ready_at = now + nanoseconds(retry.delay(job._attempts, self.reactor.driver.chance), "delay")
                 self._advance(job, now)
             else:
                 self._conclude(job, FAILED, now)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from taskreg.core.explain import plain
+from taskreg.common.text import plain
 from taskreg.errors import RegistryClosed, TaskregError
 
 LONGEST_ERROR = 2000

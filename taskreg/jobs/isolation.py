@@ -25,7 +25,7 @@ from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any
 
 from taskreg.core.delayed import Timer, start_timer
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 from taskreg.errors import RegistryClosed
 from taskreg.jobs.context import CURRENT, ISOLATED_PROCESS, JobContext, Lease, Work
 from taskreg.jobs.coroutines import as_failure
@@ -124,8 +124,8 @@ def _kill_all() -> None:
 class Processes:
     """The idle workers of one scheduler. There are never more workers than threads that wait for them."""
 
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
         self._lock = threading.Lock()
         self._idle: dict[_Worker, Timer] = {}
         self._is_closed = False
@@ -189,7 +189,7 @@ class Processes:
     def _put_back(self, worker: _Worker) -> None:
         with self._lock, suppress(RegistryClosed):
             if worker.is_usable() and not self._is_closed:
-                self._idle[worker] = start_timer(self._hub, IDLE_SECONDS, self._let_go, (worker,), False)
+                self._idle[worker] = start_timer(self._reactor, IDLE_SECONDS, self._let_go, (worker,), False)
                 return
         worker.retire()
 

@@ -6,9 +6,9 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Generic, TypeVar
 
-from taskreg.core.durations import Duration, wait_seconds
+from taskreg.common.durations import Duration, wait_seconds
+from taskreg.common.text import plain
 from taskreg.core.events import LoopWaiter, ThreadWaiter, Waiter
-from taskreg.core.explain import plain
 from taskreg.core.timers import Entry
 from taskreg.jobs.context import CURRENT, JobContext, Lease, Work
 from taskreg.jobs.states import JobState, Urgency
@@ -95,7 +95,7 @@ class Job(Entry, Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self._is_over:
-            waiter = LoopWaiter(self._engine.hub)
+            waiter = LoopWaiter(self._engine.reactor)
             if self._watch(waiter):
                 try:
                     yield waiter.suspension()
@@ -125,17 +125,17 @@ class Job(Entry, Generic[T]):
                     self._unwatch(waiter)
 
     def _refuse_to_deadlock(self) -> None:
-        hub = self._engine.hub
+        reactor = self._engine.reactor
         work = self._work
         if self._attempt is not None and self._attempt is CURRENT.get():
             raise RuntimeError(f"{self._label()} cannot wait for itself")
-        if work is not None and work.is_async and work.loop is hub.caller_loop():
+        if work is not None and work.is_async and work.loop is reactor.caller_loop():
             raise RuntimeError(f"blocking here would stop the loop that runs {self._label()}: use await")
-        if self._state is SCHEDULED and hub.is_driving():
+        if self._state is SCHEDULED and reactor.is_driving():
             raise RuntimeError(f"blocking here would stop the timer that {self._label()} waits for: use await")
 
     def _watch(self, waiter: Waiter) -> bool:
-        with self._engine.hub.lock:
+        with self._engine.reactor.lock:
             if self._is_over:
                 return False
             if self._waiters is None:
@@ -146,7 +146,7 @@ class Job(Entry, Generic[T]):
 
     def _unwatch(self, waiter: Waiter) -> bool:
         """Forget a waiter. True if it was the last."""
-        with self._engine.hub.lock:
+        with self._engine.reactor.lock:
             if self._waiters is None:
                 return False
             self._waiters.remove(waiter)

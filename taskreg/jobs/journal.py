@@ -11,8 +11,8 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Final
 
-from taskreg.core.histogram import Histogram
-from taskreg.core.hub import Hub
+from taskreg.common.histogram import Histogram
+from taskreg.core.reactor import Reactor
 from taskreg.jobs.job import BLOCKED, CANCELLED, FAILED, SUCCEEDED, Job
 from taskreg.jobs.reports import Execution, JobEvent, SchedulerStats
 from taskreg.jobs.states import JobState, Urgency
@@ -61,8 +61,8 @@ class Journal:
     # Where a coroutine that `on_event` returns is run.
     loop: Any = None
 
-    def __init__(self, hub: Hub, on_event: Any) -> None:
-        self._hub = hub
+    def __init__(self, reactor: Reactor, on_event: Any) -> None:
+        self._reactor = reactor
         self._on_event = on_event
         self._history: deque[Any] = deque(maxlen=MAX_HISTORY)
         self._lateness = Histogram(_LATENESS_BOUNDS)
@@ -108,15 +108,15 @@ class Journal:
     def post(self, kind: str, details: Any, cause: BaseException | None) -> None:
         """Queue an event. `details` is its job's ID, name, attempts, urgency, lateness and error."""
         if len(self._events) == MAX_EVENTS:
-            self._hub.discard(self._events.popleft())
+            self._reactor.discard(self._events.popleft())
             self._dropped += 1
         # The wall clock is read later: interpreted code may lose the GIL here, and threads would queue for the lock.
-        self._events.append((kind, self._hub.now_ns(), details, cause))
+        self._events.append((kind, self._reactor.now_ns(), details, cause))
         self.has_events = True
 
     def deliver(self) -> bool:
         """Hand out the queued events, in order and one at a time. False if another call is doing so."""
-        with self._hub.lock:
+        with self._reactor.lock:
             if self.courier:
                 return False
             self.courier = get_ident()
@@ -129,8 +129,8 @@ class Journal:
         return True
 
     def _deliver_one(self) -> bool:
-        hub = self._hub
-        with hub.lock:
+        reactor = self._reactor
+        with reactor.lock:
             if not self._events:
                 self.has_events = False
                 self.courier = 0
@@ -141,7 +141,7 @@ class Journal:
         if not is_logged and self._on_event is None:
             return True
         job_id, name, attempts, urgency, lateness, error = details
-        moment = _from_timestamp(hub.driver.wall_time() - (hub.now_ns() - posted) / 1e9, UTC)
+        moment = _from_timestamp(reactor.driver.wall_time() - (reactor.now_ns() - posted) / 1e9, UTC)
         event: Any = _event((kind, moment, job_id, name, attempts, _URGENCIES[urgency], seconds(lateness), error))
         if is_logged:
             traced = cause if cause is not None and cause.__traceback__ is not None else None
@@ -150,13 +150,13 @@ class Journal:
             try:
                 result = self._on_event(event)
                 if result is not None:
-                    hub.keep_alive(result, self.loop, Context(), 0)
+                    reactor.keep_alive(result, self.loop, Context(), 0)
             except (Exception, SystemExit):
                 log.exception("on_event raised at: %s", event)
         return True
 
     def history(self) -> list[Execution]:
-        with self._hub.lock:
+        with self._reactor.lock:
             lines = list(self._history)
         return [Execution(line[0], line[1], line[2], line[3], seconds(line[4]), line[5]) for line in lines]
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from taskreg.core.explain import plain
+from taskreg.common.text import plain
 
 __all__ = ["Candidate", "Decision", "Request", "Verdict", "select"]
 

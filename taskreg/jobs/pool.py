@@ -57,9 +57,9 @@ class Pool:
         with self._lifecycle:
             if self.workers is not None:
                 self.workers.start(count)
-            with engine.hub.lock:
+            with engine.reactor.lock:
                 engine.workers = count
-                engine.dispatch(engine.hub.now_ns())
+                engine.dispatch(engine.reactor.now_ns())
         engine.attend()
         if self.runner is not None:
             self.runner.ring()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-from taskreg.core.explain import plain
+from taskreg.common.text import plain
 from taskreg.jobs.states import JobState, Urgency
 
 

@@ -11,9 +11,9 @@ from datetime import datetime, tzinfo
 from functools import partial
 from typing import Any, Literal, Self, TypeVar, overload
 
+from taskreg.common.checks import require_callable, whole_number
+from taskreg.common.durations import Duration, nanoseconds, positive_nanoseconds, wait_seconds
 from taskreg.core.backoff import RetryPolicy
-from taskreg.core.checks import require_callable, whole_number
-from taskreg.core.durations import Duration, nanoseconds, positive_nanoseconds, wait_seconds
 from taskreg.drivers import ThreadDriver
 from taskreg.jobs import shutdown, snapshots
 from taskreg.jobs.admission import make_job, parents_of
@@ -233,7 +233,7 @@ class Scheduler:
     def stats(self) -> SchedulerStats:
         """The counts at one instant, for this process. It never asks the store."""
         engine = self._engine
-        with engine.hub.lock:
+        with engine.reactor.lock:
             running = len(engine.running)
             threads = running if engine.is_closed and self._pool.workers is None else engine.workers
             return engine.journal.stats(threads, len(engine.jobs), len(engine.ready.jobs), running)
@@ -289,7 +289,7 @@ class Scheduler:
         return self._client
 
     def _start_afresh(self, workers: int) -> None:
-        self._engine = self._make_engine(self._registry._hub, workers)
+        self._engine = self._make_engine(self._registry._reactor, workers)
         self._pool = Pool(self._engine, self._registry if self._owns_registry else None)
         if self._owns_registry:
             self._registry.__enter__()

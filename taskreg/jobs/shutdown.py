@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from taskreg.common.text import plain
 from taskreg.core.events import ThreadWaiter
-from taskreg.core.explain import plain
 from taskreg.jobs.context import JobContext
 from taskreg.jobs.engine import SHUT_DOWN, Engine
 from taskreg.jobs.job import QUEUED, SCHEDULED, Job
@@ -17,7 +17,7 @@ GRACE_SECONDS = 1.0
 
 def close_admission(engine: Engine, cancel: bool) -> None:
     """Phase one. A claim that has not started goes back to the store, where another process may take it."""
-    with engine.hub.lock:
+    with engine.reactor.lock:
         engine.is_closed = True
         if engine.tickets is not None:
             engine.tickets.clear()
@@ -26,14 +26,14 @@ def close_admission(engine: Engine, cancel: bool) -> None:
         for job in reversed(jobs):
             if cancel or job._state is SCHEDULED or (job._state is QUEUED and job._custodian is not None):
                 engine.stop(job, SHUT_DOWN)
-        engine.dispatch(engine.hub.now_ns())
+        engine.dispatch(engine.reactor.now_ns())
     engine.attend()
 
 
 def wait_until_idle(engine: Engine, seconds: float) -> bool:
     """Phase two."""
     waiter = ThreadWaiter()
-    with engine.hub.lock:
+    with engine.reactor.lock:
         engine.on_idle = waiter.handle
         engine.check_idle()
     try:
@@ -44,14 +44,14 @@ def wait_until_idle(engine: Engine, seconds: float) -> bool:
 
 def abandon(engine: Engine, loop: Any = None) -> bool:
     """Phase three: stop and report all that is left, or only what needs `loop`. True if there was nothing."""
-    with engine.hub.lock:
+    with engine.reactor.lock:
         left = [job for job in (engine.jobs | engine.running).values() if loop is None or _needs(job, loop)]
         attempts = [job._attempt for job in left if job._attempt is not None]
         for job in reversed(left):
             was = "running" if job._attempt is not None else job._state
             engine.journal.tell("abandoned", job, plain(f"it was still {was} when {SHUT_DOWN}"), None)
             engine.stop(job, SHUT_DOWN)
-        engine.dispatch(engine.hub.now_ns())
+        engine.dispatch(engine.reactor.now_ns())
         is_killing = any(_can_be_stopped(run) for run in attempts)
     engine.attend()
     if loop is not None:

@@ -15,12 +15,12 @@ _BATCH = 256
 
 
 def snapshot(engine: Engine) -> list[JobSnapshot]:
-    with engine.hub.lock:
+    with engine.reactor.lock:
         jobs = list(engine.jobs.values())
     found: list[JobSnapshot] = []
     for start in range(0, len(jobs), _BATCH):
-        with engine.hub.lock:
-            offset = engine.hub.wall_instant() - engine.hub.now_ns() // 1000
+        with engine.reactor.lock:
+            offset = engine.reactor.wall_instant() - engine.reactor.now_ns() // 1000
             found += [_of(job, offset) for job in jobs[start : start + _BATCH] if job._custodian is None]
     return found
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Final
 
+from taskreg.common.checks import whole_number
+from taskreg.common.durations import nanoseconds
 from taskreg.core.backoff import RetryPolicy
-from taskreg.core.checks import whole_number
-from taskreg.core.durations import nanoseconds
 from taskreg.jobs.calendars import LAST_INSTANT, Cron, checked_instant, parse_cron, wall_clock
 from taskreg.jobs.errors import InvalidSchedule
 

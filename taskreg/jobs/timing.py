@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Final
 
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 from taskreg.core.timers import Entry, tick_after
 from taskreg.jobs.calendars import LAST_INSTANT, Cron
 from taskreg.jobs.job import SCHEDULED, Job
@@ -30,8 +30,8 @@ _WILDCARD_REPLAY: Final = 60 * 1_000_000
 class Alarm(Entry):
     """Calls `ring` under the lock and then, if that returns True, `attend` outside it."""
 
-    def __init__(self, hub: Hub, ring: Callable[[], bool], attend: Callable[[], None]) -> None:
-        self._hub = hub
+    def __init__(self, reactor: Reactor, ring: Callable[[], bool], attend: Callable[[], None]) -> None:
+        self._reactor = reactor
         self._ring = ring
         self._attend = attend
         self._is_set = False
@@ -39,11 +39,11 @@ class Alarm(Entry):
     def set(self, tick: int) -> None:
         if not self._is_set:
             self._is_set = True
-            self._hub.arm(self, tick)
+            self._reactor.arm(self, tick)
 
     def clear(self) -> None:
         self._is_set = False
-        self._hub.timers.remove(self)
+        self._reactor.timers.remove(self)
 
     def _expire(self) -> bool:
         self._is_set = False
@@ -62,18 +62,18 @@ def next_urgency_at(job: Job[Any]) -> int:
 
 
 class Timing:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
         self._on_calendar: dict[int, Job[Any]] = {}
-        self._watch = Alarm(hub, self._compare_clocks, hub.attend)
+        self._watch = Alarm(reactor, self._compare_clocks, reactor.attend)
         # The registry's clock less the wall clock, in nanoseconds.
         self._offset = 0
         self._has_jumped = False
 
     def arm(self, job: Job[Any], now: int) -> None:
         """Set the job's one timer, for when it may be queued or its next urgency, whichever is first."""
-        hub = self._hub
-        hub.timers.remove(job)
+        reactor = self._reactor
+        reactor.timers.remove(job)
         has_stages = job._terms.deadline != NONE and job._urgency < EXCEEDED
         if job._state is SCHEDULED:
             when = job._ready_at
@@ -83,12 +83,12 @@ class Timing:
             when = next_urgency_at(job)
         else:
             return
-        if not hub.is_closed:
+        if not reactor.is_closed:
             job._tick = tick_after(now, max(0, when - now))
-            hub.arm(job, job._tick)
+            reactor.arm(job, job._tick)
 
     def forget(self, job: Job[Any]) -> None:
-        self._hub.timers.remove(job)
+        self._reactor.timers.remove(job)
         if self._on_calendar and self._on_calendar.pop(job._number, None) is not None and not self._on_calendar:
             self._watch.clear()
 
@@ -109,7 +109,7 @@ class Timing:
             job._due_wall += beats * every // 1000
             return job._due_wall <= LAST_INSTANT
         job._last_due_wall = job._due_wall
-        instant = _cron_after(cron, job, self._hub.wall_instant() - (now - job._started) // 1000)
+        instant = _cron_after(cron, job, self._reactor.wall_instant() - (now - job._started) // 1000)
         if instant is None:
             return False
         job._due_wall = instant
@@ -140,7 +140,7 @@ class Timing:
         job._due = job._ready_at = max(earliest, job._due_wall * 1000 + self._offset)
 
     def _read_wall(self, now: int) -> int:
-        wall = self._hub.wall_instant()
+        wall = self._reactor.wall_instant()
         change = abs(now - wall * 1000 - self._offset)
         if change > _NOISE_NS:
             self._offset = now - wall * 1000
@@ -149,13 +149,13 @@ class Timing:
         return wall
 
     def _keep_watch(self, now: int) -> None:
-        if self._on_calendar and not self._hub.is_closed:
+        if self._on_calendar and not self._reactor.is_closed:
             self._watch.set(tick_after(now, _WATCH_NS))
 
     def _compare_clocks(self) -> bool:
-        now = self._hub.now_ns()
+        now = self._reactor.now_ns()
         wall = self._read_wall(now)
-        if self._has_jumped and not self._hub.is_closed:
+        if self._has_jumped and not self._reactor.is_closed:
             self._has_jumped = False
             for job in self._on_calendar.values():
                 cron = job._terms.cron

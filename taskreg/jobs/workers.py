@@ -49,8 +49,8 @@ class Workers:
 
     def _isolation(self) -> Any:
         if self._processes is None:
-            processes = import_module("taskreg.jobs.isolation").Processes(self._engine.hub)
-            with self._engine.hub.lock:
+            processes = import_module("taskreg.jobs.isolation").Processes(self._engine.reactor)
+            with self._engine.reactor.lock:
                 if self._processes is None:
                     self._processes = processes
         return self._processes
@@ -86,7 +86,7 @@ class Workers:
             return
         ending = partial(self._coroutine_ended, run, begun)
         try:
-            started = self._engine.hub.start(guarded(run, work, begun), work.loop, work.context, ending)
+            started = self._engine.reactor.start(guarded(run, work, begun), work.loop, work.context, ending)
         except TypeError:
             ending(None, TypeError("the job is a coroutine, and the scheduler has no event loop that is running"))
         else:
@@ -99,7 +99,7 @@ class Workers:
 
     def _interruptible(self, run: JobContext, interrupt: Any) -> None:
         """Have `interrupt` called once if the attempt is told to stop, or has been."""
-        with self._engine.hub.lock:
+        with self._engine.reactor.lock:
             is_stopped = run._is_stopped
             if not is_stopped and run._job is not None:
                 run._interrupt = interrupt

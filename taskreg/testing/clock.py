@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import UTC, datetime
 from random import Random
 
-from taskreg.core.durations import NS_PER_SECOND, Duration, nanoseconds
+from taskreg.common.durations import NS_PER_SECOND, Duration, nanoseconds
 from taskreg.drivers.manual import ManualDriver
 
 

@@ -7,7 +7,7 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
-from taskreg.core.durations import NS_PER_SECOND
+from taskreg.common.durations import NS_PER_SECOND
 from taskreg.testing.clock import VirtualClock
 
 
@@ -20,7 +20,11 @@ class _TimeTravel(selectors.SelectSelector):
         if timeout == 0:
             return []
         now = self._clock.now_ns()
-        waits = [(due - now) / NS_PER_SECOND for hub in self._clock._hubs if (due := hub.next_deadline()) is not None]
+        waits = [
+            (due - now) / NS_PER_SECOND
+            for reactor in self._clock._reactors
+            if (due := reactor.next_deadline()) is not None
+        ]
         if timeout is not None:
             waits.append(timeout)
         if not waits:

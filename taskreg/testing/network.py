@@ -13,7 +13,7 @@ from taskreg.cluster.peer import Peer
 from taskreg.cluster.replies import Replies
 from taskreg.cluster.session import Session
 from taskreg.cluster.transport import Attachment, Link, Transport
-from taskreg.core.durations import NS_PER_SECOND, Duration, nanoseconds
+from taskreg.common.durations import NS_PER_SECOND, Duration, nanoseconds
 from taskreg.testing.clock import VirtualClock
 from taskreg.testing.loop import VirtualLoop
 from taskreg.wire.codec import MAX_MESSAGE_SIZE
@@ -226,7 +226,7 @@ class _Route(Link):
         session = target.session
         if not session.is_closed:
             write = partial(self._network._send, target, self._host.name, self._reply_arrives)
-            session.inbound.receive([frame], Replies(write, int, 0), session.hub.now_ns())
+            session.inbound.receive([frame], Replies(write, int, 0), session.reactor.now_ns())
 
     def _reply_arrives(self, frame: bytes) -> None:
         if self._host.has(self._peer):

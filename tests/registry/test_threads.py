@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from taskreg import ErrorCode, ManualDriver, RetryPolicy, TaskRegistry, TaskTimeout, ThreadDriver, majority
-from taskreg.drivers.bell import Bell
+from taskreg.drivers.wakeup import Wakeup
 
 
 @pytest.fixture
@@ -220,7 +220,7 @@ def test_close_racing_with_scheduling_loses_no_task(tasks, race):
 
 
 def test_a_sleep_ends_though_its_timeout_passes_as_it_begins():
-    bell, heard = Bell(), []
+    bell, heard = Wakeup(), []
 
     def ring_and_sleep():
         for _ in range(50_000):

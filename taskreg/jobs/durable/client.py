@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from taskreg.core.checks import require_callable
+from taskreg.common.checks import require_callable
 from taskreg.errors import CapacityExceeded
 from taskreg.jobs.admission import is_async, name_of
 from taskreg.jobs.durable.handle import DurableJob, Waiters
@@ -126,7 +126,7 @@ class Client:
             self.store.declare(batch.definitions)
 
     def handle(self, engine: Engine, job_id: str) -> DurableJob:
-        return DurableJob(job_id, self.store, self._waiters, engine.hub)
+        return DurableJob(job_id, self.store, self._waiters, engine.reactor)
 
     def snapshot(self, limit: int) -> list[JobSnapshot]:
         return [

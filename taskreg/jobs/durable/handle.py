@@ -9,9 +9,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from taskreg.core.durations import Duration, wait_seconds
+from taskreg.common.durations import Duration, wait_seconds
 from taskreg.core.events import LoopWaiter, ThreadWaiter
-from taskreg.core.hub import Hub
+from taskreg.core.reactor import Reactor
 from taskreg.jobs.errors import DeadlineExceeded, JobBlocked, JobCancelled, JobError, JobFailed, JobNotFound
 from taskreg.jobs.states import ENDINGS, JobState, Urgency
 from taskreg.jobs.stores import Store, StoredJob
@@ -52,11 +52,11 @@ class DurableJob:
 
     _runs_unawaited = True
 
-    def __init__(self, job_id: str, store: Store, waiters: Waiters, hub: Hub) -> None:
+    def __init__(self, job_id: str, store: Store, waiters: Waiters, reactor: Reactor) -> None:
         self.id = job_id
         self._store = store
         self._waiters = waiters
-        self._hub = hub
+        self._reactor = reactor
 
     @property
     def state(self) -> JobState:
@@ -102,7 +102,7 @@ class DurableJob:
 
     async def _wait(self) -> Any:
         while True:
-            waiter = LoopWaiter(self._hub)
+            waiter = LoopWaiter(self._reactor)
             with self._waiters.waiting(self.id, waiter.handle):
                 job = await asyncio.to_thread(self.stored)
                 if job.state in ENDINGS:

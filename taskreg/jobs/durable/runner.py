@@ -13,10 +13,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from taskreg.common.text import plain
 from taskreg.core.backoff import RetryPolicy
-from taskreg.core.explain import plain
 from taskreg.drivers import ThreadDriver
-from taskreg.drivers.bell import Bell
+from taskreg.drivers.wakeup import Wakeup
 from taskreg.errors import RegistryClosed
 from taskreg.jobs.context import Lease
 from taskreg.jobs.durable.handle import Waiters
@@ -61,7 +61,7 @@ class Runner:
         self._lease = holder.lease / 1e6
         self._backoff = RetryPolicy(None, initial=0.02, maximum=min(LOOK_SECONDS, self._lease / 8))
         self._held: dict[int, Holding] = {}
-        self._bell = Bell()
+        self._bell = Wakeup()
         self._is_rung = False
         self._tickets = engine.tickets = Tickets(engine, self._bell.ring)
         self._is_leaving = False
@@ -92,7 +92,7 @@ class Runner:
         self._has_given_up = True
         self._timers.close()
         left = list(self._held.values())
-        with self._engine.hub.lock:
+        with self._engine.reactor.lock:
             self._report_stranded()
             for holding in left:
                 self._engine.journal.tell("abandoned", holding.job, "the store did not take its claim back", None)
@@ -132,7 +132,7 @@ class Runner:
         holdings = list(self._held.values())
         asked_at = time.monotonic()
         renew = any(asked_at >= holding.asked_at + self._lease / 2 for holding in holdings)
-        with engine.hub.lock:
+        with engine.reactor.lock:
             called = list(self._tickets.called)
             room = room_in(engine, holdings, self._handlers, self._tickets)
         reports = [holding.report(renew, self._is_leaving) for holding in holdings]
@@ -161,7 +161,7 @@ class Runner:
             for claim in reply.claims
         ]
         self._stranded = [each for each in reply.stranded if (each.handler, each.error) not in self._reported]
-        with engine.hub.lock:
+        with engine.reactor.lock:
             if self._failures:
                 self._failures = 0
                 engine.journal.post("store_recovered", (None, "", 0, 0, NONE, None), None)
@@ -171,7 +171,7 @@ class Runner:
                 self._settle(holding, report.action, reply, asked_at, until)
             for holding in taken:
                 self._held[holding.claim.epoch] = holding
-            now = engine.hub.now_ns()
+            now = engine.reactor.now_ns()
             self._tickets.keep_only(reply.contenders, called)
             start(engine, taken, reply.now, now)
             if reply.contenders and not (engine.is_closed or self._is_leaving):
@@ -227,9 +227,9 @@ class Runner:
         """Returns how long to wait. An outage is one event, and then one at each doubling of the failures."""
         self._failures += 1
         text = describe(error)
-        with self._engine.hub.lock:
+        with self._engine.reactor.lock:
             self._tickets.clear()
-            self._engine.dispatch(self._engine.hub.now_ns())
+            self._engine.dispatch(self._engine.reactor.now_ns())
             self._engine.journal.store_errors += 1
             if self._failures.bit_count() == 1:
                 self._engine.journal.post("store_error", (None, "", self._failures, 0, NONE, text), None)
@@ -252,10 +252,10 @@ class Runner:
     def _check_leases(self) -> None:
         engine = self._engine
         now = time.monotonic()
-        with engine.hub.lock:
+        with engine.reactor.lock:
             for holding in self._held.values():
                 if now >= holding.lease.until and engine.stop(holding.job, "its lease ran out"):
                     engine.journal.tell("lease_lost", holding.job, "it could not be renewed in time", None)
-            engine.dispatch(engine.hub.now_ns())
+            engine.dispatch(engine.reactor.now_ns())
         self._attend()
         self._arm_watchdog()

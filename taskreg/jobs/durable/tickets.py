@@ -28,14 +28,14 @@ class Tickets:
         self._engine = engine
         self._ring = ring
         self._issued: dict[Contender, Job[Any]] = {}
-        self._patience = Alarm(engine.hub, self._give_up, engine.attend)
+        self._patience = Alarm(engine.reactor, self._give_up, engine.attend)
 
     def __len__(self) -> int:
         return len(self._issued)
 
     def call(self, ticket: Job[Any], now: int) -> None:
         self.called.append(ticket)
-        if not self._engine.hub.is_closed:
+        if not self._engine.reactor.is_closed:
             self._patience.set(tick_after(now, _PATIENCE_NS))
         self._ring()
 
@@ -65,5 +65,5 @@ class Tickets:
 
     def _give_up(self) -> bool:
         self.clear()
-        self._engine.dispatch(self._engine.hub.now_ns())
+        self._engine.dispatch(self._engine.reactor.now_ns())
         return True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from taskreg.core.durations import Duration
+from taskreg.common.durations import Duration
 from taskreg.jobs.stores.protocol import KEEP_RECEIPTS, Store, StoredJob
 
 __all__ = ["Store", "StoredJob", "open_store"]

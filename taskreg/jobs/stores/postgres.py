@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from taskreg.core.durations import Duration
+from taskreg.common.durations import Duration
 from taskreg.jobs.errors import StoreCorrupt, StoreError, StoreUnavailable, missing_extra
 from taskreg.jobs.stores.line import Line
 from taskreg.jobs.stores.protocol import KEEP_RECEIPTS

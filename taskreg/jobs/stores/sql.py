@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from taskreg.core.durations import Duration, nanoseconds
+from taskreg.common.durations import Duration, nanoseconds
 from taskreg.jobs.errors import JobNotFound, StoreCorrupt, StoreError, StoreUnavailable
 from taskreg.jobs.states import JobState
 from taskreg.jobs.stores import editing, viewing

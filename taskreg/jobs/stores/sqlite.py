@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from taskreg.core.durations import Duration
+from taskreg.common.durations import Duration
 from taskreg.jobs.calendars import wall_clock
 from taskreg.jobs.errors import StoreCorrupt, StoreError, StoreUnavailable
 from taskreg.jobs.stores.encoding import to_json

@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 
 
-class Bell:
+class Wakeup:
     """A ring is kept until the next wait, and several count as one."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 
 from itertools import accumulate
 
-from taskreg.core.durations import NS_PER_SECOND
+from taskreg.common.durations import NS_PER_SECOND
 
 
 class Histogram:

@@ -13,7 +13,7 @@ from itertools import combinations
 from math import comb, isfinite, lcm
 from typing import Any, Final
 
-from taskreg.core.checks import whole_number
+from taskreg.common.checks import whole_number
 
 MAX_DEPTH: Final = 32
 MAX_GROUPS: Final = 1024

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from taskreg.common.text import plain
 from taskreg.errors import ErrorCode, ProtocolError
 from taskreg.wire.message import Message, Status
 
@@ -49,14 +50,6 @@ def aside(reason: object) -> str:
     if isinstance(reason, BaseException):
         reason = f"{type(reason).__name__}: {reason}".removesuffix(": ")
     return f" ({plain(reason)})" if reason else ""
-
-
-def plain(value: object, longest: int = 200) -> str:
-    """A peer's words, cut short and with no control character left to act on a terminal or a log."""
-    text = str(value)
-    if len(text) > longest:
-        text = text[:longest] + "..."
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def _listed(words: Iterable[str]) -> str:

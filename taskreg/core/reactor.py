@@ -57,7 +57,7 @@ _NO_LOOP: Final = KnownLoop(object(), None)
 
 
 @mypyc_attr(weakrefs=True)
-class Hub:
+class Reactor:
     def __init__(self, driver: Driver, max_pending: int, on_error: Callable[[BaseException, int], None]) -> None:
         self.lock = Lock()
         self.driver = driver

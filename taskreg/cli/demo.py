@@ -18,7 +18,7 @@ from taskreg import TaskError, all_of, majority
 from taskreg.cli import CommandError
 from taskreg.cli.demo_fleet import Fleet
 from taskreg.cluster import Node
-from taskreg.cluster.transport import split_url
+from taskreg.cluster.transports.base import split_url
 from taskreg.wire import Message
 
 ACT_SECONDS = 1.0

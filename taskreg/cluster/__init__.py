@@ -2,10 +2,10 @@
 
 from taskreg.cluster.errors import MessageTooLarge, NodeClosed, Refuse
 from taskreg.cluster.limits import Limits
-from taskreg.cluster.nats import NatsTransport
 from taskreg.cluster.node import Node
 from taskreg.cluster.stats import NodeStats, PeerStats
-from taskreg.cluster.tls import mutual_tls
+from taskreg.cluster.transports.nats import NatsTransport
+from taskreg.cluster.transports.tls import mutual_tls
 
 __all__ = [
     "Limits",

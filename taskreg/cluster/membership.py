@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from taskreg.cluster.names import checked_name
-from taskreg.cluster.transport import Transport
+from taskreg.cluster.transports.base import Transport
 
 
 class Membership:

@@ -14,13 +14,13 @@ from taskreg.cluster.errors import NodeClosed
 from taskreg.cluster.limits import Limits
 from taskreg.cluster.membership import Membership
 from taskreg.cluster.names import checked_action, checked_name
-from taskreg.cluster.nats import NatsTransport
-from taskreg.cluster.running import Handler
+from taskreg.cluster.server.running import Handler
 from taskreg.cluster.session import Session
 from taskreg.cluster.stats import NodeStats, node_stats, peer_stats
-from taskreg.cluster.tcp import TcpTransport
-from taskreg.cluster.tls import Contexts, Tls
-from taskreg.cluster.transport import Transport
+from taskreg.cluster.transports.base import Transport
+from taskreg.cluster.transports.nats import NatsTransport
+from taskreg.cluster.transports.tcp import TcpTransport
+from taskreg.cluster.transports.tls import Contexts, Tls
 from taskreg.common.checks import require_callable
 from taskreg.common.durations import Duration, wait_seconds
 from taskreg.core.backoff import RetryPolicy
@@ -31,7 +31,7 @@ from taskreg.registry import OnCompletion, TaskRegistry
 from taskreg.wire.message import Message
 
 if TYPE_CHECKING:
-    from taskreg.cluster.outbound import Outbound
+    from taskreg.cluster.client.client import Outbound
 
 F = TypeVar("F", bound=Callable[[Message], object])
 

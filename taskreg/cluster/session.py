@@ -10,11 +10,11 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
+from taskreg.cluster.client.client import Outbound
+from taskreg.cluster.client.peer import Peer
 from taskreg.cluster.counts import PeerCounts
-from taskreg.cluster.inbound import Inbound
-from taskreg.cluster.local import LocalLink
-from taskreg.cluster.outbound import Outbound
-from taskreg.cluster.peer import Peer
+from taskreg.cluster.server.server import Inbound
+from taskreg.cluster.transports.local import LocalLink
 
 if TYPE_CHECKING:
     from taskreg.cluster.node import Node

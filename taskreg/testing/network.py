@@ -8,11 +8,11 @@ from functools import partial
 from random import Random
 from typing import Any, TypeVar
 
+from taskreg.cluster.client.peer import Peer
 from taskreg.cluster.node import Node
-from taskreg.cluster.peer import Peer
-from taskreg.cluster.replies import Replies
+from taskreg.cluster.server.replies import Replies
 from taskreg.cluster.session import Session
-from taskreg.cluster.transport import Attachment, Link, Transport
+from taskreg.cluster.transports.base import Attachment, Link, Transport
 from taskreg.common.durations import NS_PER_SECOND, Duration, nanoseconds
 from taskreg.testing.clock import VirtualClock
 from taskreg.testing.loop import VirtualLoop

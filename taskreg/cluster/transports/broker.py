@@ -16,8 +16,8 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from taskreg.cluster.redial import Redial
-from taskreg.cluster.transport import split_url
+from taskreg.cluster.transports.base import split_url
+from taskreg.cluster.transports.redial import Redial
 from taskreg.common.text import plain
 
 if TYPE_CHECKING:

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any, Final
 
 from mypy_extensions import mypyc_attr
 
+from taskreg.cluster.client.ids import Series
+from taskreg.cluster.client.request import REQUEST, Outgoing
 from taskreg.cluster.counts import PeerCounts
 from taskreg.cluster.names import PING, PING_ID, RELEASE
-from taskreg.cluster.request import REQUEST, Outgoing
-from taskreg.cluster.series import Series
 from taskreg.core.dispatch import route
 from taskreg.core.listener import listening
 from taskreg.wire.codec import encode, read_fields
 from taskreg.wire.message import Message
 
 if TYPE_CHECKING:
-    from taskreg.cluster.outbound import Outbound
+    from taskreg.cluster.client.client import Outbound
 
 # What a queued request costs beyond its frame.
 _QUEUE_OVERHEAD: Final = 512

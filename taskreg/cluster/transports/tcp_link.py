@@ -9,15 +9,15 @@ import ssl
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
-from taskreg.cluster.peer import Peer
-from taskreg.cluster.redial import Redial
-from taskreg.cluster.tls import proved_names
-from taskreg.cluster.transport import Link, split_url
+from taskreg.cluster.client.peer import Peer
+from taskreg.cluster.transports.base import Link, split_url
+from taskreg.cluster.transports.redial import Redial
+from taskreg.cluster.transports.tls import proved_names
 from taskreg.errors import ProtocolError
 from taskreg.wire.framing import FrameReader
 
 if TYPE_CHECKING:
-    from taskreg.cluster.tcp import TcpAttachment
+    from taskreg.cluster.transports.tcp import TcpAttachment
 
 _log = logging.getLogger("taskreg.cluster")
 

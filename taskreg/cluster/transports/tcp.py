@@ -7,11 +7,11 @@ import ipaddress
 import socket
 from typing import TYPE_CHECKING, Any
 
-from taskreg.cluster.dialed import DialedLink
-from taskreg.cluster.peer import Peer
-from taskreg.cluster.replies import Replies
-from taskreg.cluster.tls import Tls, proved_names
-from taskreg.cluster.transport import Attachment, Link, Transport, split_url
+from taskreg.cluster.client.peer import Peer
+from taskreg.cluster.server.replies import Replies
+from taskreg.cluster.transports.base import Attachment, Link, Transport, split_url
+from taskreg.cluster.transports.tcp_link import DialedLink
+from taskreg.cluster.transports.tls import Tls, proved_names
 from taskreg.errors import ProtocolError
 from taskreg.wire.framing import FrameReader
 

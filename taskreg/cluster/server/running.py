@@ -8,14 +8,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
 
-from taskreg.cluster.replay import Record
-from taskreg.cluster.replies import Replies
+from taskreg.cluster.server.replay import Record
+from taskreg.cluster.server.replies import Replies
 from taskreg.core.awaitables import as_coroutine
 from taskreg.core.timers import Entry, tick_after
 from taskreg.wire.message import Message
 
 if TYPE_CHECKING:
-    from taskreg.cluster.inbound import Inbound
+    from taskreg.cluster.server.server import Inbound
 
 # Each resend that joins is answered, up to the latest this many.
 _MOST_JOINED: Final = 64

@@ -8,14 +8,14 @@ from asyncio import CancelledError
 from contextvars import Context, copy_context
 from typing import Any, Final
 
+from taskreg.cluster.client.client import TRACEPARENT
+from taskreg.cluster.client.request import NS_PER_MS, REQUEST
 from taskreg.cluster.counts import HandlerCounts
 from taskreg.cluster.errors import MessageTooLarge, Refuse
 from taskreg.cluster.names import LONGEST_NAME, PING, PING_ID, RELEASE
-from taskreg.cluster.outbound import TRACEPARENT
-from taskreg.cluster.replay import Record, ReplayCache
-from taskreg.cluster.replies import Replies
-from taskreg.cluster.request import NS_PER_MS, REQUEST
-from taskreg.cluster.running import Handler, Run
+from taskreg.cluster.server.replay import Record, ReplayCache
+from taskreg.cluster.server.replies import Replies
+from taskreg.cluster.server.running import Handler, Run
 from taskreg.common.text import plain
 from taskreg.core.awaitables import is_awaitable
 from taskreg.core.reactor import Reactor

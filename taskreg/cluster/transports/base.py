@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, urlsplit
 
 if TYPE_CHECKING:
-    from taskreg.cluster.peer import Peer
+    from taskreg.cluster.client.peer import Peer
     from taskreg.cluster.session import Session
     from taskreg.core.driver import Driver
 

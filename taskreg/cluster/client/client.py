@@ -10,10 +10,10 @@ from contextlib import suppress
 from contextvars import Context, ContextVar
 from typing import Any, Final
 
+from taskreg.cluster.client.ids import SeriesByAction, given_id
+from taskreg.cluster.client.peer import Peer, fail
+from taskreg.cluster.client.request import Outgoing, RequestTask
 from taskreg.cluster.errors import MessageTooLarge
-from taskreg.cluster.peer import Peer, fail
-from taskreg.cluster.request import Outgoing, RequestTask
-from taskreg.cluster.series import SeriesByAction, given_id
 from taskreg.common.durations import nanoseconds
 from taskreg.core.fanout import Sender
 from taskreg.core.listener import listening

@@ -7,10 +7,10 @@ import os
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from taskreg.cluster.broker import Broker, BrokerSettings
-from taskreg.cluster.peer import Peer
-from taskreg.cluster.replies import Replies
-from taskreg.cluster.transport import Attachment, Link, Transport
+from taskreg.cluster.client.peer import Peer
+from taskreg.cluster.server.replies import Replies
+from taskreg.cluster.transports.base import Attachment, Link, Transport
+from taskreg.cluster.transports.broker import Broker, BrokerSettings
 from taskreg.errors import ProtocolError
 from taskreg.wire.codec import MAX_MESSAGE_SIZE
 from taskreg.wire.framing import FrameReader, is_bare

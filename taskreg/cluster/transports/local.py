@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from taskreg.cluster.peer import Peer
-from taskreg.cluster.replies import Replies
-from taskreg.cluster.transport import Link
+from taskreg.cluster.client.peer import Peer
+from taskreg.cluster.server.replies import Replies
+from taskreg.cluster.transports.base import Link
 from taskreg.wire.codec import MAX_MESSAGE_SIZE
 from taskreg.wire.framing import FrameReader
 

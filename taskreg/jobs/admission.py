@@ -13,7 +13,7 @@ from taskreg.common.checks import require_callable
 from taskreg.jobs.context import Work
 from taskreg.jobs.engine import Engine
 from taskreg.jobs.job import Job
-from taskreg.jobs.terms import Terms, keywords, one_or_many, positional, shortfall
+from taskreg.jobs.options import JobOptions, keywords, one_or_many, positional, shortfall
 
 _COROUTINE: Final = int(CO_COROUTINE)
 _FUNCTION: Final[Any] = FunctionType
@@ -33,7 +33,7 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def make_job(engine: Engine, function: Any, args: object, kwargs: object, name: object, terms: Terms) -> Job[Any]:
+def make_job(engine: Engine, function: Any, args: object, kwargs: object, name: object, terms: JobOptions) -> Job[Any]:
     if type(function) is not _FUNCTION:
         if iscoroutine(function):
             function.close()

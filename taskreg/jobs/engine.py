@@ -19,9 +19,10 @@ from taskreg.jobs.dependencies import blockage, leave_dependants, leave_parents,
 from taskreg.jobs.errors import DeadlineExceeded, JobCancelled, SchedulerClosed, describe
 from taskreg.jobs.job import BLOCKED, CANCELLED, FAILED, QUEUED, RUNNING, SCHEDULED, SUCCEEDED, WAITING, Job
 from taskreg.jobs.journal import Journal
-from taskreg.jobs.ready import NO_DEADLINE, ReadyQueue, rank_of
+from taskreg.jobs.options import UNSET
+from taskreg.jobs.ready import NO_DEADLINE, ReadyQueue
+from taskreg.jobs.rules import rank_of
 from taskreg.jobs.states import JobState
-from taskreg.jobs.terms import NONE
 from taskreg.jobs.timing import EXCEEDED, Alarm, Timing, next_urgency_at
 
 SHUT_DOWN: Final = "the scheduler shut down"
@@ -186,13 +187,13 @@ class Engine:
         """Take a job as far as the time and its dependencies allow."""
         if job._state is SCHEDULED and job._ready_at > now and job._attempts == 0:
             self._wait(job, now)
-        elif job._terms.deadline == NONE or self._is_in_time(job, now):
+        elif job._terms.deadline == UNSET or self._is_in_time(job, now):
             if job._state is WAITING or (job._state is SCHEDULED and job._ready_at <= now):
                 if job._parents is None:
                     self._enqueue(job)
                 else:
                     job._state = WAITING
-            if job._state is SCHEDULED or job._terms.deadline != NONE:
+            if job._state is SCHEDULED or job._terms.deadline != UNSET:
                 self._wait(job, now)
 
     def _wait(self, job: Job[Any], now: int) -> None:
@@ -203,7 +204,7 @@ class Engine:
 
     def _enqueue(self, job: Job[Any]) -> None:
         terms = job._terms
-        deadline: object = NO_DEADLINE if terms.deadline == NONE else job._due + terms.deadline
+        deadline: object = NO_DEADLINE if terms.deadline == UNSET else job._due + terms.deadline
         if len(self.running) + len(self.ready.jobs) >= self.workers:
             self.journal.saturated += 1
         job._state = QUEUED
@@ -241,7 +242,7 @@ class Engine:
                 self.running[job._number] = job
                 self.tickets.call(job, now)
                 continue
-            if job._terms.deadline != NONE and not self._is_in_time(job, now):
+            if job._terms.deadline != UNSET and not self._is_in_time(job, now):
                 self._give_back(job)
                 continue
             job._state = RUNNING
@@ -270,7 +271,7 @@ class Engine:
     def _returned(
         self, job: Job[Any], run: JobContext, value: object, error: BaseException | None, text: str | None, now: int
     ) -> None:
-        if job._terms.deadline != NONE and not job._is_over:
+        if job._terms.deadline != UNSET and not job._is_over:
             self._is_in_time(job, now)
         job._attempt = None
         del self.running[job._number]
@@ -372,7 +373,7 @@ class Engine:
 
     def _end(self, job: Job[Any], state: JobState) -> None:
         """The one way that a job ends."""
-        if job._state is not RUNNING or job._terms.recurs or job._terms.deadline != NONE or job._attempt is not None:
+        if job._state is not RUNNING or job._terms.recurs or job._terms.deadline != UNSET or job._attempt is not None:
             self._withdraw(job)
             leave_parents(job)
             self._garbage.append((job, job._work))

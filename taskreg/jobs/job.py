@@ -11,8 +11,8 @@ from taskreg.common.text import plain
 from taskreg.core.events import LoopWaiter, ThreadWaiter, Waiter
 from taskreg.core.timers import Entry
 from taskreg.jobs.context import CURRENT, JobContext, Lease, Work
+from taskreg.jobs.options import UNSET, JobOptions
 from taskreg.jobs.states import JobState, Urgency
-from taskreg.jobs.terms import NONE, Terms
 
 if TYPE_CHECKING:
     from taskreg.jobs.engine import Engine
@@ -49,7 +49,7 @@ class Job(Entry, Generic[T]):
     # When this run's last attempt began. Occurrences up to then have merged into it.
     _started: int = 0
     _last_due_wall: int = 0
-    _lateness: int = NONE
+    _lateness: int = UNSET
     _rank: Any = None
     _overtaken: int = 0
     _attempt: JobContext | None = None
@@ -63,7 +63,7 @@ class Job(Entry, Generic[T]):
     _lease: Lease | None = None
     _custodian: Any = None
 
-    def __init__(self, engine: Engine, work: Work | None, name: str, terms: Terms) -> None:
+    def __init__(self, engine: Engine, work: Work | None, name: str, terms: JobOptions) -> None:
         self.name = name
         self._engine = engine
         self._work = work

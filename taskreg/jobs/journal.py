@@ -14,9 +14,9 @@ from typing import Any, Final
 from taskreg.common.histogram import Histogram
 from taskreg.core.reactor import Reactor
 from taskreg.jobs.job import BLOCKED, CANCELLED, FAILED, SUCCEEDED, Job
+from taskreg.jobs.options import UNSET
 from taskreg.jobs.reports import Execution, JobEvent, SchedulerStats
 from taskreg.jobs.states import JobState, Urgency
-from taskreg.jobs.terms import NONE
 
 MAX_HISTORY: Final = 1000
 # Events that wait for a slow `on_event`. Past this, the oldest are dropped and counted.
@@ -185,4 +185,4 @@ class Journal:
 
 
 def seconds(lateness: int) -> float | None:
-    return None if lateness == NONE else lateness / 1e9
+    return None if lateness == UNSET else lateness / 1e9

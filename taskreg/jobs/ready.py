@@ -25,11 +25,6 @@ _SPARE_RANKS: Final = 64
 _MAIN: Final = ""
 
 
-def rank_of(by_deadline: bool, deadline: object, priority: int, number: int) -> Any:
-    """Smaller goes first."""
-    return (deadline, -priority, number) if by_deadline else (-priority, deadline, number)
-
-
 class ReadyQueue:
     def __init__(self, limits: dict[str, int]) -> None:
         self.limits = limits

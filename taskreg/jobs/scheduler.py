@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
+import socket
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from contextlib import AbstractContextManager
 from datetime import datetime, tzinfo
 from functools import partial
 from typing import Any, Literal, Self, TypeVar, overload
@@ -17,22 +17,25 @@ from taskreg.core.backoff import RetryPolicy
 from taskreg.drivers import ThreadDriver
 from taskreg.jobs import shutdown, snapshots
 from taskreg.jobs.admission import make_job, parents_of
-from taskreg.jobs.durable.client import Client
-from taskreg.jobs.durable.handle import DurableJob
+from taskreg.jobs.durable.declaring import Declaring
+from taskreg.jobs.durable.handle import DurableJob, Waiters
+from taskreg.jobs.durable.handlers import Handler
+from taskreg.jobs.durable.runner import Runner
 from taskreg.jobs.engine import Engine
 from taskreg.jobs.errors import SchedulerClosed
 from taskreg.jobs.job import Job
+from taskreg.jobs.options import amounts, one_of, parse_options
 from taskreg.jobs.pool import Pool
 from taskreg.jobs.reports import Execution, JobEvent, JobSnapshot, SchedulerStats
-from taskreg.jobs.stores import Store
-from taskreg.jobs.terms import amounts, one_of, parse_terms
+from taskreg.jobs.stores import Store, open_store
+from taskreg.jobs.stores.encoding import checked_name
+from taskreg.jobs.stores.protocol import Holder
 from taskreg.registry import TaskRegistry
 
 T = TypeVar("T")
-Handler = TypeVar("Handler", bound=Callable[..., object])
 
 
-class Scheduler:
+class Scheduler(Declaring):
     """Runs jobs on `workers` threads, best first. Every method is safe from any thread.
 
     Making one starts nothing and opens nothing. Leaving a `with` or `async with` block shuts it down, and entering
@@ -57,8 +60,11 @@ class Scheduler:
             require_callable(on_event, "on_event")
         if not isinstance(registry, TaskRegistry | None):
             raise TypeError(f"registry must be a TaskRegistry, not {type(registry).__name__}")
-        lease_terms = positive_nanoseconds(lease, "lease") // 1000, nanoseconds(clock_skew, "clock_skew") // 1000
-        self._client = None if store is None else Client(store, owner, *lease_terms)
+        super().__init__({} if resources is None else amounts(resources, "resources"))
+        self._lease = positive_nanoseconds(lease, "lease") // 1000, nanoseconds(clock_skew, "clock_skew") // 1000
+        self._owns_store = store is not None and not hasattr(store, "exchange")
+        self._store: Any = open_store(store) if self._owns_store else store  # type: ignore[arg-type]
+        self._given_owner = None if owner is None else checked_name(owner, "owner")
         # A registry of its own keeps job timers going while an event loop is blocked.
         self._registry = TaskRegistry(driver=ThreadDriver()) if registry is None else registry
         self._owns_registry = registry is None
@@ -66,7 +72,7 @@ class Scheduler:
             Engine,
             by_deadline=one_of(order, "order", ("deadline", "priority")) == "deadline",
             max_jobs=whole_number(max_jobs, "max_jobs", 1),
-            limits={} if resources is None else amounts(resources, "resources"),
+            limits=self._limits,
             on_event=on_event,
         )
         self._start_afresh(whole_number(workers, "workers", 1))
@@ -83,12 +89,18 @@ class Scheduler:
 
     @property
     def store(self) -> Store | None:
-        return None if self._client is None else self._client.store
+        return self._store  # type: ignore[no-any-return]
+
+    @property
+    def registry(self) -> TaskRegistry:
+        """The registry that keeps the time for its jobs."""
+        return self._registry
 
     @property
     def owner(self) -> str:
         """The name on this process's claims."""
-        return self._durable().owner
+        self._required_store()
+        return self._owner
 
     @overload
     def submit(
@@ -157,7 +169,7 @@ class Scheduler:
         counts from when it is due, and covers waiting and retries. `isolate` runs it in a process of its own.
         """
         engine = self._engine
-        terms = parse_terms(priority, deadline, delay, at, every, cron, tz, needs, retry, isolate)
+        terms = parse_options(priority, deadline, delay, at, every, cron, tz, needs, retry, isolate)
         job = make_job(engine, function, args, kwargs, name, terms)
         workers = self._pool.workers or self._pool.start()
         if isolate:
@@ -165,65 +177,18 @@ class Scheduler:
         engine.submit(job, None if after is None else parents_of(engine, after))
         return job
 
-    @overload
-    def handler(self, name: str | None = None) -> Callable[[Handler], Handler]: ...
-
-    @overload
-    def handler(self, name: Handler) -> Handler: ...
-
-    def handler(self, name: object = None) -> Any:
-        """A decorator: this process runs the durable jobs that name this handler. The default is the function's."""
-        register = self._durable().register
-        return register(self._pool, None, name) if callable(name) else partial(register, self._pool, name)
-
-    def schedule_durable(
-        self,
-        id: str,
-        handler: str | Callable[..., object],
-        *,
-        args: Iterable[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-        priority: int = 0,
-        deadline: Duration | None = None,
-        delay: Duration | None = None,
-        at: datetime | None = None,
-        every: Duration | None = None,
-        cron: str | None = None,
-        tz: str | tzinfo | None = None,
-        after: Iterable[str | DurableJob] | str | DurableJob | None = None,
-        needs: Mapping[str, int] | None = None,
-        retry: RetryPolicy | None = None,
-        isolate: bool = False,
-        misfire: Literal["once", "skip", "all"] = "once",
-        replace: bool = False,
-    ) -> DurableJob:
-        """Store a job for any process that has its handler. It is committed when this returns, or its `batch()` ends.
-
-        Declaring the same definition again changes nothing; another raises `JobConflict`, unless `replace` is true.
-        `misfire` says what becomes of runs that came due while no scheduler was there.
-        """
-        client = self._durable()
-        if self._engine.is_closed and not self._pool.is_in_job():
-            raise SchedulerClosed("the scheduler is shut down")
-        terms = parse_terms(priority, deadline, delay, at, every, cron, tz, needs, retry, isolate)
-        return client.schedule(self._engine, id, handler, args, kwargs, terms, after, misfire, replace)
-
-    def batch(self) -> AbstractContextManager[None]:
-        """The `schedule_durable` calls in this `with` block are committed together as it ends, or not at all."""
-        return self._durable().batch()
-
     def cancel(self, id: int | str) -> bool:
         """Cancel a job in memory (an int) or in the store (a str). False if it is unknown or has ended."""
         if isinstance(id, str):
-            return self._client is not None and self._client.handle(self._engine, id).cancel()
+            return self._cancel_stored(id)
         job = self._engine.jobs.get(whole_number(id, "id"))
         return job is not None and job.cancel()
 
     def snapshot(self, stored: int = 1000) -> list[JobSnapshot]:
         """Each unfinished job in memory, then the first `stored` durable ones that are unfinished or have failed."""
         found = snapshots.snapshot(self._engine)
-        if self._client is not None and whole_number(stored, "stored"):
-            found += self._client.snapshot(stored)
+        if self._store is not None and whole_number(stored, "stored"):
+            found += self._snapshot_stored(stored)
         return found
 
     def history(self) -> list[Execution]:
@@ -266,8 +231,8 @@ class Scheduler:
 
     async def __aenter__(self) -> Self:
         loop = asyncio.get_running_loop()
-        if self._client is not None:
-            await asyncio.to_thread(self._client.store.open)
+        if self._store is not None:
+            await asyncio.to_thread(self._store.open)
         self._open(loop)
         return self
 
@@ -275,20 +240,40 @@ class Scheduler:
         await self.shutdown_async(cancel=kind in (KeyboardInterrupt, asyncio.CancelledError))
 
     def _open(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        self._pool.open(loop, None if self._client is None else self._client.prepare(self._pool, loop))
+        start = None
+        if self._store is not None:
+            for handler in self._handlers.values():
+                handler.refuse_without_loop(loop)
+            self._store.open()
+            holder = Holder(self._owner, *self._lease)
+            start = partial(Runner, self._engine, self._store, holder, self._handlers, self._waiters)
+        self._pool.open(loop, start)
 
     def _shut_down(self, seconds: float, cancel: object, blocked_loop: object) -> bool:
         is_tidy = self._pool.shut_down(seconds, bool(cancel), blocked_loop)
-        if self._client is not None:
-            self._client.close()
+        if self._owns_store:
+            self._store.close()
         return is_tidy
 
-    def _durable(self) -> Client:
-        if self._client is None:
-            raise ValueError("durable jobs need a store, such as Scheduler(store='sqlite:///jobs.db')")
-        return self._client
+    def _refuse_if_closed(self) -> None:
+        if self._engine.is_closed and not self._pool.is_in_job():
+            raise SchedulerClosed("the scheduler is shut down")
+
+    def _add_handler(self, handler: Handler) -> None:
+        handler.refuse_to_replace(self._handlers.get(handler.name, handler))
+        runner = self._pool.runner
+        if runner is not None:
+            handler.refuse_without_loop(self._engine.journal.loop)
+        self._handlers[handler.name] = handler
+        if runner is not None:
+            runner.ring()
+
+    def _handle(self, job_id: str) -> DurableJob:
+        return DurableJob(job_id, self._store, self._waiters, self._engine.reactor)
 
     def _start_afresh(self, workers: int) -> None:
+        self._owner = self._given_owner or f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
+        self._waiters = Waiters()
         self._engine = self._make_engine(self._registry._reactor, workers)
         self._pool = Pool(self._engine, self._registry if self._owns_registry else None)
         if self._owns_registry:
@@ -303,8 +288,6 @@ def _in_child() -> None:
     # The parent's pool stays referenced by its finalizer, so the child finalizes none of the parent's objects.
     for scheduler in list(_schedulers):
         scheduler._start_afresh(scheduler.workers)
-        if scheduler._client is not None:
-            scheduler._client.forked()
 
 
 if hasattr(os, "register_at_fork"):

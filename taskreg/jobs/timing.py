@@ -14,8 +14,8 @@ from taskreg.core.reactor import Reactor
 from taskreg.core.timers import Entry, tick_after
 from taskreg.jobs.calendars import LAST_INSTANT, Cron
 from taskreg.jobs.job import SCHEDULED, Job
+from taskreg.jobs.options import UNSET
 from taskreg.jobs.states import TENTHS_GONE
-from taskreg.jobs.terms import NONE
 
 EXCEEDED: Final = 3
 _WATCH_NS: Final = 1_000_000_000
@@ -74,7 +74,7 @@ class Timing:
         """Set the job's one timer, for when it may be queued or its next urgency, whichever is first."""
         reactor = self._reactor
         reactor.timers.remove(job)
-        has_stages = job._terms.deadline != NONE and job._urgency < EXCEEDED
+        has_stages = job._terms.deadline != UNSET and job._urgency < EXCEEDED
         if job._state is SCHEDULED:
             when = job._ready_at
             if has_stages and job._number not in self._on_calendar:

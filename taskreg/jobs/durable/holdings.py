@@ -10,9 +10,9 @@ from taskreg.jobs.admission import is_async
 from taskreg.jobs.context import Lease, Work
 from taskreg.jobs.engine import SHUT_DOWN, Engine
 from taskreg.jobs.job import CANCELLED, QUEUED, SUCCEEDED, Job
+from taskreg.jobs.options import UNSET
 from taskreg.jobs.stores.encoding import pack_result, read_options, type_name
 from taskreg.jobs.stores.protocol import Action, Claim, Report, Room
-from taskreg.jobs.terms import NONE
 from taskreg.jobs.timing import EXCEEDED
 
 # A claim's number is below that of every job in memory: among equals, it has waited longer.
@@ -66,7 +66,7 @@ def start(engine: Engine, holdings: list[Holding], store_now: int, now: int) -> 
     """Hand new claims to the engine, on its own clock. The lock is held."""
     for holding in holdings:
         job = holding.job
-        if job._terms.deadline != NONE:
+        if job._terms.deadline != UNSET:
             job._due = now + (holding.claim.deadline_at - store_now) * 1000 - job._terms.deadline
         job._ready_at = min(now, now - (store_now - holding.claim.ready_at) * 1000)
         engine.adopt(job, now)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -20,14 +20,15 @@ from taskreg.drivers.wakeup import Wakeup
 from taskreg.errors import RegistryClosed
 from taskreg.jobs.context import Lease
 from taskreg.jobs.durable.handle import Waiters
+from taskreg.jobs.durable.handlers import Handler
 from taskreg.jobs.durable.holdings import Holding, hold, room_in, start
 from taskreg.jobs.durable.tickets import Tickets
 from taskreg.jobs.engine import Engine
 from taskreg.jobs.errors import LONGEST_ERROR, describe
 from taskreg.jobs.job import Job
+from taskreg.jobs.options import UNSET
 from taskreg.jobs.states import ENDINGS, JobState
 from taskreg.jobs.stores.protocol import Action, Change, Holder, Reply, Report, Store
-from taskreg.jobs.terms import NONE
 from taskreg.registry import TaskRegistry
 
 # The share of a lease after which a holder that could not renew tells the job to stop.
@@ -50,7 +51,7 @@ class Runner:
         engine: Engine,
         store: Store,
         holder: Holder,
-        handlers: Mapping[str, Callable[..., object]],
+        handlers: Mapping[str, Handler],
         waiters: Waiters,
     ) -> None:
         self._engine = engine
@@ -157,14 +158,14 @@ class Runner:
         engine = self._engine
         until = asked_at + self._lease * TRUSTED_SHARE
         taken = [
-            hold(engine, claim, self._handlers[claim.handler], Lease(claim.epoch, until), asked_at, self._bell)
+            hold(engine, claim, self._handlers[claim.handler].function, Lease(claim.epoch, until), asked_at, self._bell)
             for claim in reply.claims
         ]
         self._stranded = [each for each in reply.stranded if (each.handler, each.error) not in self._reported]
         with engine.reactor.lock:
             if self._failures:
                 self._failures = 0
-                engine.journal.post("store_recovered", (None, "", 0, 0, NONE, None), None)
+                engine.journal.post("store_recovered", (None, "", 0, 0, UNSET, None), None)
             for change in reply.changes:
                 self._record(change)
             for holding, report in zip(holdings, reports, strict=True):
@@ -205,7 +206,7 @@ class Runner:
         journal = self._engine.journal
         holding = self._held.get(change.epoch)
         job = None if holding is None else holding.job
-        lateness = NONE if job is None else job._lateness
+        lateness = UNSET if job is None else job._lateness
         error = change.error and plain(change.error, LONGEST_ERROR)
         if change.kind in ENDINGS:
             journal.log_ending(change.id, change.handler, JobState(change.kind), change.attempts, lateness, error)
@@ -232,7 +233,7 @@ class Runner:
             self._engine.dispatch(self._engine.reactor.now_ns())
             self._engine.journal.store_errors += 1
             if self._failures.bit_count() == 1:
-                self._engine.journal.post("store_error", (None, "", self._failures, 0, NONE, text), None)
+                self._engine.journal.post("store_error", (None, "", self._failures, 0, UNSET, text), None)
         return self._backoff.delay(self._failures)
 
     def _attend(self) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 from taskreg.core.timers import tick_after
 from taskreg.jobs.engine import Engine
 from taskreg.jobs.job import Job
+from taskreg.jobs.options import JobOptions
 from taskreg.jobs.ready import NO_DEADLINE
 from taskreg.jobs.stores.protocol import Contender
 from taskreg.jobs.stores.schema import NEVER
-from taskreg.jobs.terms import Terms
 from taskreg.jobs.timing import Alarm
 
 # How long a worker waits for a store that does not answer.
@@ -53,7 +53,7 @@ class Tickets:
     def issue(self, contenders: list[Contender], store_now: int, now: int) -> None:
         for contender in contenders:
             if contender not in self._issued:
-                terms = Terms()
+                terms = JobOptions()
                 terms.priority = contender.priority
                 terms.needs = dict(contender.needs) or None
                 ticket = self._issued[contender] = Job(self._engine, None, "", terms)

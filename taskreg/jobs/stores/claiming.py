@@ -10,13 +10,13 @@ from __future__ import annotations
 from heapq import heapify, heappop, heappush
 from typing import Any, Final
 
-from taskreg.jobs.ready import rank_of
+from taskreg.jobs.options import shortfall
+from taskreg.jobs.rules import rank_of
 from taskreg.jobs.stores.encoding import read_lane, unpack_arguments
 from taskreg.jobs.stores.protocol import Change, Claim, Contender, Holder, Reply, Room
 from taskreg.jobs.stores.row import COLUMNS, FAILED, Row
 from taskreg.jobs.stores.schema import NEVER
 from taskreg.jobs.stores.transaction import Transaction
-from taskreg.jobs.terms import shortfall
 
 _QUEUED: Final = "FROM taskreg_jobs WHERE state = 'queued'"
 _BY_PRIORITY: Final = "ORDER BY priority DESC, deadline_at, seq"

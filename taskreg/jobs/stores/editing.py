@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from taskreg.jobs.errors import JobConflict
+from taskreg.jobs.options import UNSET
 from taskreg.jobs.stores.encoding import read_options, same_arguments, to_json, write_lane
 from taskreg.jobs.stores.protocol import Definition
 from taskreg.jobs.stores.row import BLOCKED, CANCELLED, COLUMNS, ENDED, SUCCEEDED, Row, new_row
 from taskreg.jobs.stores.schema import NEVER, VERSION
 from taskreg.jobs.stores.transaction import Connection, Raced, Transaction, blockage
-from taskreg.jobs.terms import NONE
 
 _INTO = (
     "INSERT INTO taskreg_jobs (id, handler, options, priority, lane, arguments, after_ids, state, scheduled_for, "
@@ -28,7 +28,7 @@ _REDEFINE = "UPDATE taskreg_jobs SET handler = ?, options = ?, priority = ?, arg
 
 def is_simply_due(job: Definition) -> bool:
     terms = read_options(job.options).terms
-    return not (job.after or terms.recurs or terms.at is not None) and terms.delay == terms.deadline == NONE
+    return not (job.after or terms.recurs or terms.at is not None) and terms.delay == terms.deadline == UNSET
 
 
 def insert_due(connection: Connection, job: Definition) -> bool:

@@ -12,7 +12,7 @@ from taskreg.core.backoff import RetryPolicy
 from taskreg.errors import ProtocolError
 from taskreg.jobs.calendars import to_datetime
 from taskreg.jobs.errors import InvalidSchedule, describe
-from taskreg.jobs.terms import NONE, PLAIN, Terms, one_of, parse_terms
+from taskreg.jobs.options import DEFAULTS, UNSET, JobOptions, one_of, parse_options
 from taskreg.wire.payload import pack, unpack
 
 # In bytes. Names and needs are index keys, which PostgreSQL limits.
@@ -91,12 +91,12 @@ def type_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def write_options(terms: Terms, misfire: object) -> str:
+def write_options(terms: JobOptions, misfire: object) -> str:
     """Defaults are left out, so that an option added later changes no stored definition."""
-    if terms is PLAIN and misfire == "once":
+    if terms is DEFAULTS and misfire == "once":
         return "{}"
     spans = {"deadline": terms.deadline, "delay": terms.delay, "every": terms.every}
-    options: dict[str, object] = {name: span / 1e9 for name, span in spans.items() if span != NONE}
+    options: dict[str, object] = {name: span / 1e9 for name, span in spans.items() if span != UNSET}
     if terms.at is not None:
         options["at"] = terms.at
     if terms.cron is not None:
@@ -137,7 +137,7 @@ class Options:
 
     def __init__(self, text: str) -> None:
         self.fields: dict[str, Any] = {}
-        self.terms = PLAIN
+        self.terms = DEFAULTS
         self.misfire = "once"
         self.problem: str | None = None
         self._retry_on: list[str] = []
@@ -146,7 +146,7 @@ class Options:
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
             self.problem = describe(error)
         # What is left for a scheduler to apply to one claim: the store sees to the schedule and the retries.
-        self.attempt_terms = Terms()
+        self.attempt_terms = JobOptions()
         for name in ("priority", "deadline", "needs", "isolate"):
             setattr(self.attempt_terms, name, getattr(self.terms, name))
 
@@ -167,7 +167,7 @@ class Options:
         if retry is not None:
             self._retry_on = [str(name) for name in retry["on"]]
             retry = RetryPolicy(**{name: value for name, value in retry.items() if name != "on"})
-        terms = parse_terms(
+        terms = parse_options(
             take("priority", 0),
             take("deadline", None),
             take("delay", None),

@@ -11,9 +11,9 @@ from __future__ import annotations
 from typing import Any, Final
 
 from taskreg.jobs.calendars import LAST_INSTANT, SECOND
+from taskreg.jobs.options import UNSET
 from taskreg.jobs.stores.encoding import Options, read_options, write_lane
 from taskreg.jobs.stores.schema import NEVER
-from taskreg.jobs.terms import NONE
 
 # A job that was running at this many crashes fails. From the second on it is a suspect, and a process runs one
 # suspect at a time, so that a job which merely ran beside the culprit is not blamed for more.
@@ -95,7 +95,7 @@ class Row:
     def plan(self, instant: int) -> None:
         deadline = self.options.terms.deadline
         self.scheduled_for = self.next_run = instant
-        self.deadline_at = NEVER if deadline == NONE else instant + deadline // 1000
+        self.deadline_at = NEVER if deadline == UNSET else instant + deadline // 1000
         self.attempts = self.crashes = 0
         self.lane = write_lane(self.handler, self.options_text, False)
         self.state = SCHEDULED
@@ -209,7 +209,7 @@ class Row:
         terms = self.options.terms
         if terms.cron is not None:
             return terms.cron.after(instant)
-        if terms.every == NONE:
+        if terms.every == UNSET:
             return None
         every = terms.every // 1000
         following = instant + every - (instant - self.scheduled_for) % every

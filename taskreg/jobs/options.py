@@ -8,24 +8,25 @@ from datetime import timedelta
 from typing import Any, Final
 
 from taskreg.common.checks import whole_number
-from taskreg.common.durations import nanoseconds
+from taskreg.common.durations import nanoseconds, positive_nanoseconds
 from taskreg.core.backoff import RetryPolicy
 from taskreg.jobs.calendars import LAST_INSTANT, Cron, checked_instant, parse_cron, wall_clock
 from taskreg.jobs.errors import InvalidSchedule
 
 # What a store's integer column holds.
 MAX_PRIORITY: Final = 2**63 - 1
-NONE: Final = -1
+UNSET: Final = -1
 
 
-class Terms:
-    """When a job runs and on what conditions. Durations are nanoseconds, or NONE; `at` is an instant."""
+class JobOptions:
+    """When a job runs and on what conditions. Durations are nanoseconds, or UNSET; `at` is an instant."""
 
     def __init__(self) -> None:
         self.priority = 0
-        self.deadline = NONE
-        self.delay = NONE
-        self.every = NONE
+        self.deadline = UNSET
+        self.timeout = UNSET
+        self.delay = UNSET
+        self.every = UNSET
         self.at: int | None = None
         self.cron: Cron | None = None
         self.needs: dict[str, int] | None = None
@@ -35,7 +36,7 @@ class Terms:
 
     def first_wait(self) -> int:
         """The time to the first run, for a job that follows no calendar."""
-        return self.delay if self.delay != NONE else max(self.every, 0)
+        return self.delay if self.delay != UNSET else max(self.every, 0)
 
     def first_run(self, wall: int) -> int:
         if self.at is not None:
@@ -48,61 +49,64 @@ class Terms:
         return instant
 
 
-PLAIN: Final = Terms()
+DEFAULTS: Final = JobOptions()
 
 
-def parse_terms(
-    priority: object,
-    deadline: object,
-    delay: object,
-    at: object,
-    every: object,
-    cron: object,
-    tz: object,
-    needs: object,
-    retry: object,
-    isolate: object,
-) -> Terms:
+def parse_options(
+    priority: object = 0,
+    deadline: object = None,
+    delay: object = None,
+    at: object = None,
+    every: object = None,
+    cron: object = None,
+    tz: object = None,
+    needs: object = None,
+    retry: object = None,
+    isolate: object = False,
+    timeout: object = None,
+) -> JobOptions:
     is_timed = not (delay is None and at is None and every is None and cron is None and tz is None)
     is_ranked = not (type(priority) is int and priority == 0 and deadline is None)
-    if not (is_timed or is_ranked or isolate) and needs is None and retry is None:
-        return PLAIN
-    terms = Terms()
+    if not (is_timed or is_ranked or isolate) and needs is None and retry is None and timeout is None:
+        return DEFAULTS
+    options = JobOptions()
     if is_timed:
-        _set_schedule(terms, delay, at, every, cron, tz)
-    terms.priority = whole_number(priority, "priority", -MAX_PRIORITY)
-    if terms.priority > MAX_PRIORITY:
+        _set_schedule(options, delay, at, every, cron, tz)
+    options.priority = whole_number(priority, "priority", -MAX_PRIORITY)
+    if options.priority > MAX_PRIORITY:
         raise ValueError(f"priority must be at most {MAX_PRIORITY}, not {priority}")
     if deadline is not None:
-        terms.deadline = _span(deadline, "deadline")
+        options.deadline = _span(deadline, "deadline")
+    if timeout is not None:
+        options.timeout = positive_nanoseconds(timeout, "timeout")
     if needs is not None:
-        terms.needs = amounts(needs, "needs") or None
+        options.needs = amounts(needs, "needs") or None
     if retry is not None:
         if not isinstance(retry, RetryPolicy):
             raise TypeError(f"retry must be a RetryPolicy, not {type(retry).__name__}")
-        terms.retry = retry
-    terms.isolate = bool(isolate)
-    return terms
+        options.retry = retry
+    options.isolate = bool(isolate)
+    return options
 
 
-def _set_schedule(terms: Terms, delay: object, at: object, every: object, cron: object, tz: object) -> None:
+def _set_schedule(options: JobOptions, delay: object, at: object, every: object, cron: object, tz: object) -> None:
     if cron is not None:
         if not (delay is None and at is None and every is None):
             raise InvalidSchedule("cron cannot be combined with delay, at or every")
-        terms.cron = parse_cron(cron, tz)
+        options.cron = parse_cron(cron, tz)
     elif tz is not None:
         raise InvalidSchedule("tz goes with cron; at takes its time zone from the datetime")
     if at is not None:
         if delay is not None:
             raise InvalidSchedule("give delay or at, not both")
-        terms.at = checked_instant(at)
+        options.at = checked_instant(at)
     if delay is not None:
-        terms.delay = _span(delay, "delay")
+        options.delay = _span(delay, "delay")
     if every is not None:
-        terms.every = _span(every, "every")
-        if terms.every < 1000:
+        options.every = _span(every, "every")
+        if options.every < 1000:
             raise InvalidSchedule(f"every must be at least a microsecond, not {every!r}")
-    terms.recurs = every is not None or cron is not None
+    options.recurs = every is not None or cron is not None
 
 
 def _span(value: Any, name: str) -> int:

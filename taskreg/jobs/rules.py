@@ -1,0 +1,81 @@
+# Compiled by mypyc.
+"""The rules of order, urgency, recurrence and dependency, as pure functions.
+
+Jobs in memory and jobs in a store are kept in different ways and on different clocks, yet must behave alike. So
+neither decides these things for itself. Where a unit is not stated, any will do if all arguments share it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+from taskreg.jobs.calendars import LAST_INSTANT
+from taskreg.jobs.options import UNSET, JobOptions
+
+# The highest urgency, as `Urgency.EXCEEDED`.
+EXCEEDED: Final = 3
+# For each urgency, the tenths of the time from due to deadline that are gone when it begins.
+_TENTHS_GONE: Final = [0, 5, 9, 10]
+
+
+def rank_of(by_deadline: bool, deadline: object, priority: int, number: int) -> Any:
+    """A job's place in the queue: smaller goes first. `number` is the order of submission."""
+    return (deadline, -priority, number) if by_deadline else (-priority, deadline, number)
+
+
+def urgency_begins(urgency: int, due: int, allowed: int) -> int:
+    """When a run reaches `urgency`, if its deadline is `allowed` after `due`."""
+    return due + allowed * _TENTHS_GONE[urgency] // 10
+
+
+def urgency_at(now: int, due: int, allowed: int) -> int:
+    urgency = 0
+    while urgency < EXCEEDED and now >= urgency_begins(urgency + 1, due, allowed):
+        urgency += 1
+    return urgency
+
+
+def why_expired(attempts: int, last_error: str | None) -> str:
+    """What to say of a run whose deadline passed between attempts, or before the first."""
+    if not attempts:
+        return "its deadline passed before it could run"
+    made = f"its deadline passed after {attempts} attempt{'' if attempts == 1 else 's'}"
+    return made if last_error is None else f"{made}; the last error was {last_error}"
+
+
+def latest_beat(due: int, every: int, now: int) -> int:
+    """The last of `due`, `due + every`, ... that is not after `now`."""
+    return due if now < due else now - (now - due) % every
+
+
+def occurrence_after(options: JobOptions, due: int, instant: int) -> int | None:
+    """The first occurrence later than `instant`, given that `due` is one; None if there is none. All are instants."""
+    if options.cron is not None:
+        return options.cron.after(instant)
+    if options.every == UNSET:
+        return None
+    every = options.every // 1000
+    following = latest_beat(due, every, instant) + every
+    return following if following <= LAST_INSTANT else None
+
+
+def latest_occurrence(options: JobOptions, due: int, now: int) -> int:
+    """The occurrence into which all from `due` up to `now` merge. All are instants."""
+    if options.cron is not None:
+        return options.cron.latest(due, now)
+    return due if options.every == UNSET else latest_beat(due, options.every // 1000, now)
+
+
+def waits_each_run(child: JobOptions, parent: JobOptions) -> bool:
+    """Whether each run of `child` needs a success of `parent` since its own last run began.
+
+    Otherwise the first success meets the dependency for good.
+    """
+    return child.recurs and parent.recurs
+
+
+def why_blocked(parent: str, state: str, error: str | None) -> str:
+    """What to say of a job whose `parent` ended in `state` with `error`. A chain of any length names its start."""
+    if state == "blocked" and error is not None:
+        return error
+    return f"it depends on {parent}, which {f'failed: {error}' if state == 'failed' else 'was cancelled'}"

@@ -1,0 +1,122 @@
+"""What the job store's logic asks of a SQL database.
+
+The logic is written once, as plain functions of a `Connection`. A `Database` runs such a function in a transaction:
+one of its own, or one that the application has open. It knows nothing of jobs or of the store's format.
+
+Statements mark values with `?`. A value is an int, str, bytes or None, or comes from `among`. Every table, index and
+sequence is named `taskreg_...`, and nothing else is. What differs between the databases stands in braces:
+
+    {now}                  the database's clock, in microseconds since 1970
+    {among} {among_ints}   `IN` a list of str or of int, whose one value comes from `among`
+    {lock} {skip} {share}  FOR UPDATE, FOR UPDATE SKIP LOCKED and FOR SHARE; nothing on SQLite, which has one writer
+    {serial} {name} {blob} column types: a rising key, text that sorts by its bytes, and bytes
+    {greatest} {least}     the functions of those names
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol, TypeVar
+
+T = TypeVar("T")
+Dialect = Literal["sqlite", "postgresql"]
+Values = Sequence[object]
+# Rows are tuples, whose types only the statement knows.
+Rows = list[Any]
+
+# How long a call waits for another's lock, and how often it starts again after losing a race.
+LOCK_SECONDS = 10
+MAX_TRIES = 20
+
+
+class Raced(Exception):
+    """Raised by an operation that another transaction has overtaken. It is rolled back and run again."""
+
+
+class Connection(Protocol):
+    """An open transaction. On PostgreSQL each call that returns something costs one round trip, and the rest none."""
+
+    @property
+    def dialect(self) -> Dialect: ...
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether the transaction is the application's, which may keep its locks for long and then roll back."""
+
+    def read(self, statement: str, values: Values = ()) -> Rows:
+        """The rows of a query, or of a write with RETURNING."""
+
+    def read_all(self, queries: Sequence[tuple[str, Values]]) -> list[Rows]:
+        """`read` for each in turn, in one round trip."""
+
+    def write(self, statement: str, values: Values = ()) -> int:
+        """The number of rows that it changed."""
+
+    def write_many(self, statement: str, rows: Sequence[Values]) -> int:
+        """`write` for each row of values, which PostgreSQL gets as one statement over arrays.
+
+        So it is `INSERT ... VALUES (...) ...`, `UPDATE ... SET ... WHERE ...` or `DELETE ... WHERE ...`, with no
+        subquery before that WHERE, and no two of the rows change the same row of the table.
+        """
+
+    def send(self, statement: str, values: Values = ()) -> None:
+        """`write` with no count. It travels with the next round trip or the commit, which raises if it fails."""
+
+    def send_many(self, statement: str, rows: Sequence[Values]) -> None:
+        """`write_many` with no count, in the same way."""
+
+    def finish(self, statement: str, values: Values = ()) -> int:
+        """`write` as the operation's last statement, which travels with the commit.
+
+        Nothing can be rolled back after it. It is sent again if an idle connection turns out to be dead, so it has to
+        be safe to repeat.
+        """
+
+    def finish_many(self, statement: str, rows: Sequence[Values]) -> int:
+        """`write_many` as the operation's last statement, in the same way."""
+
+    def among(self, items: list[str] | list[int]) -> object:
+        """The value for an `{among}` or an `{among_ints}`."""
+
+    def tables(self) -> set[str]:
+        """The names of the `taskreg_...` tables that exist."""
+
+    def announce(self) -> None:
+        """Have the commit wake every watcher, in this process and in others. Call it before `finish`."""
+
+
+class Database(Protocol):
+    """Safe from any thread and across a fork. It connects when it is used, and its faults are `StoreError`s."""
+
+    @property
+    def name(self) -> str:
+        """Where it is, with no password."""
+
+    @property
+    def dialect(self) -> Dialect: ...
+
+    def read(self, operation: Callable[[Connection], T]) -> T:
+        """Run an operation that writes nothing. It takes no lock and changes no file."""
+
+    def write(self, operation: Callable[[Connection], T], *, lease: float | None = None) -> T:
+        """Run an operation and commit it, or roll it back if it raises.
+
+        It may be run more than once, and on another thread, so it has no effect but its statements and its result.
+        A holder of claims gives its `lease` in seconds: the call then waits behind no other of this process, and a
+        server that stops answering is given up within a third of that time.
+        """
+
+    def migrate(self, operation: Callable[[Connection], T]) -> T:
+        """`write` for a change of format: one at a time across processes, however long it takes."""
+
+    def join(self, theirs: object, operation: Callable[[Connection], T]) -> T:
+        """`write` under a savepoint in the application's transaction on `theirs`, which an error leaves usable."""
+
+    async def join_async(self, theirs: object, operation: Callable[[Connection], T]) -> T:
+        """`join` that never blocks the loop, and takes async connections too. The operation runs on a thread."""
+
+    def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
+        """Call `wake`, which is quick, when a commit may have announced something. Returns what stops that."""
+
+    def close(self) -> None:
+        """Let go of connections. A later call opens them again."""

@@ -48,6 +48,29 @@ def CreateUuid(builder, a, b, c, d):
     return builder.Offset()
 
 
+class Micros(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def SizeOf(cls):
+        return 8
+
+    # Micros
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Micros
+    def Low(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    # Micros
+    def High(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
+
+def CreateMicros(builder, low, high):
+    builder.Prep(4, 8)
+    builder.PrependUint32(high)
+    builder.PrependUint32(low)
+    return builder.Offset()
+
+
 class Message(object):
     __slots__ = ['_tab']
 
@@ -149,7 +172,38 @@ class Message(object):
             return self._tab.String(o + self._tab.Pos)
         return None
 
-def MessageStart(builder): builder.StartObject(8)
+    # Message
+    def Cluster(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(24))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # Message
+    def Recipient(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(26))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # Message
+    def SentUs(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(28))
+        if o != 0:
+            x = o + self._tab.Pos
+            obj = Micros()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Message
+    def Tracestate(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(30))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+def MessageStart(builder): builder.StartObject(14)
 def MessageAddTransactionId(builder, transactionId): builder.PrependStructSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(transactionId), 0)
 def MessageAddKind(builder, kind): builder.PrependUint8Slot(1, kind, 0)
 def MessageAddStatus(builder, status): builder.PrependUint8Slot(2, status, 0)
@@ -159,6 +213,10 @@ def MessageAddPayload(builder, payload): builder.PrependUOffsetTRelativeSlot(5, 
 def MessageStartPayloadVector(builder, numElems): return builder.StartVector(1, numElems, 1)
 def MessageAddTimeoutMs(builder, timeoutMs): builder.PrependUint32Slot(6, timeoutMs, 0)
 def MessageAddTraceparent(builder, traceparent): builder.PrependUOffsetTRelativeSlot(7, flatbuffers.number_types.UOffsetTFlags.py_type(traceparent), 0)
+def MessageAddCluster(builder, cluster): builder.PrependUOffsetTRelativeSlot(10, flatbuffers.number_types.UOffsetTFlags.py_type(cluster), 0)
+def MessageAddRecipient(builder, recipient): builder.PrependUOffsetTRelativeSlot(11, flatbuffers.number_types.UOffsetTFlags.py_type(recipient), 0)
+def MessageAddSentUs(builder, sentUs): builder.PrependStructSlot(12, flatbuffers.number_types.UOffsetTFlags.py_type(sentUs), 0)
+def MessageAddTracestate(builder, tracestate): builder.PrependUOffsetTRelativeSlot(13, flatbuffers.number_types.UOffsetTFlags.py_type(tracestate), 0)
 def MessageEnd(builder): return builder.EndObject()
 
 

@@ -108,6 +108,10 @@ def _fields(message: Message) -> dict[str, object]:
         "action": message.action,
         "timeout_ms": message.timeout_ms,
         "traceparent": message.traceparent,
+        "tracestate": message.tracestate,
+        "cluster": message.cluster,
+        "recipient": message.recipient,
+        "sent_us": message.sent_us,
     }
     try:
         fields["body"] = jsonable(message.body)

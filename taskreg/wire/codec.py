@@ -1,8 +1,9 @@
 # Compiled by mypyc.
 """A message's fields to and from FlatBuffers bytes, for the one table in `protocol/schema.fbs`.
 
-Google's Python runtime has no verifier, so `locate_fields` makes the C++ verifier's checks itself. librt's
-`read_*` functions raise IndexError past the end of the buffer, and serve as its bounds checks.
+This is written by hand because Google's Python runtime is slow and has no verifier: it follows whatever offsets
+a peer sends. `locate_fields` makes the C++ verifier's checks as it reads. librt's `read_*` functions raise
+IndexError past the end of the buffer, and serve as its bounds checks. `protocol/README.md` explains the layout.
 """
 
 import math
@@ -16,18 +17,27 @@ from taskreg.errors import ProtocolError
 
 MAX_MESSAGE_SIZE: Final = 2**31 - 2  # FlatBuffers' own limit
 MAX_TIMEOUT_MS: Final = 2**32 - 1
+MAX_SENT_US: Final = 2**64 - 1
 
 _IDENTIFIER: Final = 0x47455254  # "TREG", read as a little-endian number
 _PADDING: Final = [b"", b"\0\0\0", b"\0\0", b"\0"]  # to a multiple of 4, by length % 4
 _TERMINATOR: Final = [b"\0\0\0\0", b"\0\0\0", b"\0\0", b"\0"]  # the same, but at least one NUL
 _BULK_SIZE: Final = 1024  # a payload past this size is copied once, not through the writer
 
-# The optional fields, in the order that `encode` writes them.
+# A bit for each optional field, in the order that `encode` writes them.
 _HAS_TIMEOUT: Final = 1
-_HAS_SENDER: Final = 2
-_HAS_ACTION: Final = 4
-_HAS_TRACE: Final = 8
-_HAS_PAYLOAD: Final = 16
+_HAS_SENT: Final = 2
+_HAS_SENDER: Final = 4
+_HAS_ACTION: Final = 8
+_HAS_TRACEPARENT: Final = 16
+_HAS_CLUSTER: Final = 32
+_HAS_RECIPIENT: Final = 64
+_HAS_TRACESTATE: Final = 128
+_HAS_PAYLOAD: Final = 256
+
+# ID, kind, status, sender, action, the payload's start and end, timeout_ms, traceparent; then cluster,
+# recipient, sent_us and tracestate. Compiled, such a tuple is a C struct and allocates nothing.
+Fields = tuple[bytes, i64, i64, str, str, i64, i64, i64, str, str, str, int, str]
 
 
 def as_bytes(data: object, name: str) -> bytes:
@@ -47,19 +57,24 @@ def clamp_timeout(milliseconds: float) -> int:
     return 1 if milliseconds <= 1 else math.ceil(milliseconds)
 
 
-def _head(present: int) -> bytes:
+def _start_of_frame(present: int) -> bytes:
     """All that precedes the transaction ID: root offset, identifier, vtable, and the table's link to it."""
     offsets = []
     table_size = 24  # link 4, ID 16, kind and status padded to 4
-    for field in (_HAS_TIMEOUT, _HAS_SENDER, _HAS_ACTION, _HAS_TRACE, _HAS_PAYLOAD):
-        offsets.append(table_size if present & field else 0)
-        table_size += 4 if present & field else 0
-    timeout, sender, action, trace, payload = offsets
-    vtable = struct.pack("<10H", 20, table_size, 4, 20, 21, sender, action, payload, timeout, trace)
-    return struct.pack("<II20si", 28, _IDENTIFIER, vtable, 20)
+    for bit in range(9):
+        field = present & 1 << bit
+        offsets.append(table_size if field else 0)
+        table_size += 8 if field == _HAS_SENT else 4 if field else 0
+    timeout, sent, sender, action, traceparent, cluster, recipient, tracestate, payload = offsets
+    slots = [4, 20, 21, sender, action, payload, timeout, traceparent]
+    if cluster or recipient or sent or tracestate:  # a plain ack keeps the short vtable
+        slots += [0, 0, cluster, recipient, sent, tracestate]
+    size = 4 + 2 * len(slots)
+    return struct.pack(f"<II{2 + len(slots)}Hi", 8 + size, _IDENTIFIER, size, table_size, *slots, size)
 
 
-_HEADS: Final = tuple(_head(present) for present in range(32))
+# By the fields that are present. Each is made on first use, since a program needs only a few.
+_FRAME_STARTS: Final = [b""] * 512
 
 
 def encode(
@@ -72,76 +87,135 @@ def encode(
     timeout_ms: int = 0,
     traceparent: str = "",
     prefixed: bool = False,
+    cluster: str = "",
+    recipient: str = "",
+    sent_us: int = 0,
+    tracestate: str = "",
+    head_only: bool = False,
 ) -> bytes:
-    """Encode straight from fields of exactly these types; with `prefixed`, ready for a stream."""
+    """Encode straight from fields of exactly these types; with `prefixed`, ready for a stream.
+
+    With `head_only` it stops where the payload's bytes would start, so that frames for several peers can share
+    one large payload. The frame is then the head, the payload, and `padding(payload)`.
+    """
     if len(raw_id) != 16:
         raise ValueError(f"a transaction ID has 16 bytes, not {len(raw_id)}")
     if not (0 <= kind <= 255 and 0 <= status <= 255 and 0 <= timeout_ms <= MAX_TIMEOUT_MS):
         raise ValueError(f"kind {kind}, status {status} or timeout_ms {timeout_ms} does not fit its field")
 
     # Each string or vector is a 4-byte offset in the table and, after the table, its length and padded data.
-    present = links = sender_size = action_size = trace_size = payload_size = 0
-    sender_utf8 = action_utf8 = trace_utf8 = b""
-    if sender:
-        sender_utf8 = sender.encode()
-        sender_size = (len(sender_utf8) + 8) & -4
-        present |= _HAS_SENDER
-        links += 4
-    if action:
-        action_utf8 = action.encode()
-        action_size = (len(action_utf8) + 8) & -4
-        present |= _HAS_ACTION
-        links += 4
-    if traceparent:
-        trace_utf8 = traceparent.encode()
-        trace_size = (len(trace_utf8) + 8) & -4
-        present |= _HAS_TRACE
-        links += 4
-    length = len(payload)
-    if length:
-        payload_size = (length + 7) & -4
-        present |= _HAS_PAYLOAD
-        links += 4
-    size = 52 + links + sender_size + action_size + trace_size + payload_size
+    present: i64 = 0
+    links: i64 = 0
+    size: i64 = 20  # the ID, kind and status
+    sender_utf8 = action_utf8 = traceparent_utf8 = cluster_utf8 = recipient_utf8 = tracestate_utf8 = b""
     if timeout_ms:
         present |= _HAS_TIMEOUT
         size += 4
+    if sent_us:
+        if sent_us < 0 or sent_us >> 32 > 0xFFFFFFFF:
+            raise ValueError(f"sent_us {sent_us} does not fit its field")
+        present |= _HAS_SENT
+        size += 8
+    if sender:
+        sender_utf8 = sender.encode()
+        present |= _HAS_SENDER
+        links += 4
+        size += (len(sender_utf8) + 8) & -4
+    if action:
+        action_utf8 = action.encode()
+        present |= _HAS_ACTION
+        links += 4
+        size += (len(action_utf8) + 8) & -4
+    if traceparent:
+        traceparent_utf8 = traceparent.encode()
+        present |= _HAS_TRACEPARENT
+        links += 4
+        size += (len(traceparent_utf8) + 8) & -4
+    if cluster:
+        cluster_utf8 = cluster.encode()
+        present |= _HAS_CLUSTER
+        links += 4
+        size += (len(cluster_utf8) + 8) & -4
+    if recipient:
+        recipient_utf8 = recipient.encode()
+        present |= _HAS_RECIPIENT
+        links += 4
+        size += (len(recipient_utf8) + 8) & -4
+    if tracestate:
+        tracestate_utf8 = tracestate.encode()
+        present |= _HAS_TRACESTATE
+        links += 4
+        size += (len(tracestate_utf8) + 8) & -4
+    length: i64 = len(payload)
+    if length:
+        present |= _HAS_PAYLOAD
+        links += 4
+        size += (length + 7) & -4
+    start = _FRAME_STARTS[present]
+    if not start:
+        start = _FRAME_STARTS[present] = _start_of_frame(present)
+    size += len(start) + links
     if size > MAX_MESSAGE_SIZE:
         raise ValueError(f"a message of {size} bytes is past FlatBuffers' limit of 2 GiB")
 
     out = BytesWriter()
     if prefixed:
-        write_u32_le(out, size)
-    out.write(_HEADS[present])
+        write_u32_le(out, int(size))
+    out.write(start)
     out.write(raw_id)
     write_u32_le(out, kind | status << 8)
     if timeout_ms:
         write_u32_le(out, timeout_ms)
+    if sent_us:
+        write_u32_le(out, sent_us & 0xFFFFFFFF)
+        write_u32_le(out, sent_us >> 32)
     distance = links  # from the next offset to its data
-    if sender_size:
-        write_u32_le(out, distance)
-        distance += sender_size - 4
-    if action_size:
-        write_u32_le(out, distance)
-        distance += action_size - 4
-    if trace_size:
-        write_u32_le(out, distance)
-        distance += trace_size - 4
+    if sender:
+        distance = _write_link(out, distance, sender_utf8)
+    if action:
+        distance = _write_link(out, distance, action_utf8)
+    if traceparent:
+        distance = _write_link(out, distance, traceparent_utf8)
+    if cluster:
+        distance = _write_link(out, distance, cluster_utf8)
+    if recipient:
+        distance = _write_link(out, distance, recipient_utf8)
+    if tracestate:
+        distance = _write_link(out, distance, tracestate_utf8)
     if length:
-        write_u32_le(out, distance)
-    if sender_size:
+        write_u32_le(out, int(distance))
+    if sender:
         _write_string(out, sender_utf8)
-    if action_size:
+    if action:
         _write_string(out, action_utf8)
-    if trace_size:
-        _write_string(out, trace_utf8)
+    if traceparent:
+        _write_string(out, traceparent_utf8)
+    if cluster:
+        _write_string(out, cluster_utf8)
+    if recipient:
+        _write_string(out, recipient_utf8)
+    if tracestate:
+        _write_string(out, tracestate_utf8)
     if length:
-        write_u32_le(out, length)
+        write_u32_le(out, int(length))
+        if head_only:
+            return out.getvalue()
         if length > _BULK_SIZE:
             return b"".join([out.getvalue(), payload, _PADDING[length & 3]])
         out.write(payload)
         out.write(_PADDING[length & 3])
     return out.getvalue()
+
+
+def padding(payload: bytes) -> bytes:
+    """The zeros that end a frame with this payload."""
+    return _PADDING[len(payload) & 3]
+
+
+def _write_link(out: BytesWriter, distance: i64, utf8: bytes) -> i64:
+    """Write a string's offset, and give the distance from the next offset to the data after that string."""
+    write_u32_le(out, int(distance))
+    return distance + ((len(utf8) + 4) & -4)
 
 
 def _write_string(out: BytesWriter, utf8: bytes) -> None:
@@ -152,13 +226,13 @@ def _write_string(out: BytesWriter, utf8: bytes) -> None:
 
 
 def read_fields(data: bytes) -> tuple[bytes, int, int, str, str, bytes, int, str]:
-    """Verify a message and give its fields in slot order, as `encode` takes them."""
-    raw_id, kind, status, sender, action, (start, end), timeout_ms, traceparent = locate_fields(data)
-    return raw_id, kind, status, sender, action, data[start:end], timeout_ms, traceparent
+    """Verify a message and give its first eight fields, as `encode` takes them."""
+    found = locate_fields(data)
+    return found[0], found[1], found[2], found[3], found[4], data[found[5] : found[6]], found[7], found[8]
 
 
-def locate_fields(data: bytes) -> tuple[bytes, int, int, str, str, tuple[int, int], int, str]:
-    """`read_fields`, with where the payload starts and ends in place of a copy of it."""
+def locate_fields(data: bytes) -> Fields:
+    """Verify a message and give its fields. The payload is located, not copied."""
     # `i64` compiles to machine arithmetic, and `int()` is how a narrower type converts to it.
     size: i64 = len(data)
     try:
@@ -186,29 +260,45 @@ def locate_fields(data: bytes) -> tuple[bytes, int, int, str, str, tuple[int, in
             raise IndexError
         raw_id = data[at : at + 16]
         at = int(read_u16_le(data, vtable + 6)) if vtable_size > 6 else 0
-        kind = data[table + at] if at else 0
+        kind: i64 = data[table + at] if at else 0
         at = int(read_u16_le(data, vtable + 8)) if vtable_size > 8 else 0
-        status = data[table + at] if at else 0
+        status: i64 = data[table + at] if at else 0
         at = int(read_u16_le(data, vtable + 10)) if vtable_size > 10 else 0
         sender = _read_string(data, table + at) if at else ""
         at = int(read_u16_le(data, vtable + 12)) if vtable_size > 12 else 0
         action = _read_string(data, table + at) if at else ""
         at = int(read_u16_le(data, vtable + 14)) if vtable_size > 14 else 0
-        payload = _locate_vector(data, table + at) if at else (0, 0)
+        start: i64 = 0
+        end: i64 = 0
+        if at:
+            start, end = _locate_vector(data, table + at)
         at = int(read_u16_le(data, vtable + 16)) if vtable_size > 16 else 0
         if at & 3:
             raise ProtocolError("malformed message: timeout_ms is misaligned")
         timeout_ms: i64 = int(read_u32_le(data, table + at)) if at else 0
         at = int(read_u16_le(data, vtable + 18)) if vtable_size > 18 else 0
         traceparent = _read_string(data, table + at) if at else ""
+        if vtable_size <= 24:
+            return raw_id, kind, status, sender, action, start, end, timeout_ms, traceparent, "", "", 0, ""
+
+        at = int(read_u16_le(data, vtable + 24))
+        cluster = _read_string(data, table + at) if at else ""
+        at = int(read_u16_le(data, vtable + 26)) if vtable_size > 26 else 0
+        recipient = _read_string(data, table + at) if at else ""
+        at = int(read_u16_le(data, vtable + 28)) if vtable_size > 28 else 0
+        if at & 3:
+            raise ProtocolError("malformed message: sent_us is misaligned")
+        sent_us = int(read_u32_le(data, table + at)) | int(read_u32_le(data, table + at + 4)) << 32 if at else 0
+        at = int(read_u16_le(data, vtable + 30)) if vtable_size > 30 else 0
+        state = _read_string(data, table + at) if at else ""
     except IndexError:
         raise ProtocolError(f"malformed message: cut short, or points outside its {size} bytes") from None
     except UnicodeDecodeError:
         raise ProtocolError("malformed message: a string is not UTF-8") from None
-    return raw_id, kind, status, sender, action, payload, timeout_ms, traceparent
+    return raw_id, kind, status, sender, action, start, end, timeout_ms, traceparent, cluster, recipient, sent_us, state
 
 
-def _locate_vector(data: bytes, field: i64) -> tuple[int, int]:
+def _locate_vector(data: bytes, field: i64) -> tuple[i64, i64]:
     """The start and end of the string or vector that the offset at `field` points to."""
     distance: i64 = int(read_u32_le(data, field))
     if not distance or (field | distance) & 3:

@@ -1,23 +1,32 @@
 # Compiled by mypyc.
-"""`Message`: one request or response, as a value that does not change."""
+"""`Message`: one request or response, as a value that does not change.
+
+A registry decodes one for every ack and usually reads only its ID, sender and status. So a decoded message keeps
+its frame, and the payload is copied out of it, and unpacked, only when somebody asks.
+"""
 
 import enum
 import math
+from collections.abc import Callable
 from typing import Any, Final, final
 from uuid import UUID
 
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
-from taskreg.wire.codec import MAX_TIMEOUT_MS, as_bytes, clamp_timeout, encode, locate_fields
+from taskreg.wire.codec import MAX_SENT_US, MAX_TIMEOUT_MS, Fields, as_bytes, clamp_timeout, encode, locate_fields
 from taskreg.wire.payload import pack, unpack
 
 
 class Kind(enum.IntEnum):
+    """Whether a message asks or answers."""
+
     RESPONSE = 0
     REQUEST = 1
 
 
 class Status(enum.IntEnum):
+    """How a request went. Only `OK` is an ack."""
+
     OK = 0
     REFUSED = 1
     FAILED = 2
@@ -40,6 +49,8 @@ class Message:
 
     __slots__ = (
         "_body",
+        "_clock",
+        "_deadline_ns",
         "_end",
         "_kind",
         "_source",
@@ -47,12 +58,16 @@ class Message:
         "_status",
         "_uuid",
         "action",
+        "cluster",
         "is_response",
         "ok",
         "raw_id",
+        "recipient",
         "sender",
+        "sent_us",
         "timeout_ms",
         "traceparent",
+        "tracestate",
     )
 
     # Arguments are typed `object` and checked here, so that both builds refuse them in the same words.
@@ -68,9 +83,12 @@ class Message:
         action: object = "",
         timeout_ms: object = 0,
         traceparent: object = "",
+        tracestate: object = "",
+        cluster: object = "",
+        recipient: object = "",
+        sent_us: object = 0,
     ) -> None:
-        self._uuid: UUID | None = None
-        self._body: object = None
+        fields: Fields
         if transaction_id is _FROM_FRAME:
             source = payload if type(payload) is bytes else as_bytes(payload, "a frame")
             fields = locate_fields(source)
@@ -82,26 +100,39 @@ class Message:
                 _code(status, Status),
                 sender if type(sender) is str else _text(sender, "sender"),
                 action if type(action) is str else _text(action, "action"),
-                (0, len(source)),
+                0,
+                len(source),
                 _timeout(timeout_ms),
                 traceparent if type(traceparent) is str else _text(traceparent, "traceparent"),
+                cluster if type(cluster) is str else _text(cluster, "cluster"),
+                recipient if type(recipient) is str else _text(recipient, "recipient"),
+                _sent_us(sent_us),
+                tracestate if type(tracestate) is str else _text(tracestate, "tracestate"),
             )
         self.raw_id: Final[bytes] = fields[0]
-        self._kind: int = fields[1]
-        self._status: int = fields[2]
+        self._kind: Final[i64] = fields[1]
+        self._status: Final[i64] = fields[2]
         self.sender: Final[str] = fields[3]
         self.action: Final[str] = fields[4]
-        # The payload stays in its frame, which cannot change, until it is asked for: most acks are never read.
         self._source: Final[bytes] = source
-        self._start: Final[int] = fields[5][0]
-        self._end: Final[int] = fields[5][1]
-        self.timeout_ms: Final[int] = fields[6]
-        self.traceparent: Final[str] = fields[7]
-        self.is_response: Final[bool] = self._kind == 0
-        self.ok: Final[bool] = self._status == 0
+        self._start: Final[i64] = fields[5]
+        self._end: Final[i64] = fields[6]
+        self.timeout_ms: Final[int] = fields[7]
+        self.traceparent: Final[str] = fields[8]
+        self.cluster: Final[str] = fields[9]
+        self.recipient: Final[str] = fields[10]
+        self.sent_us: Final[int] = fields[11]
+        self.tracestate: Final[str] = fields[12]
+        self.is_response: Final[bool] = fields[1] == 0
+        self.ok: Final[bool] = fields[2] == 0
+        self._uuid: UUID | None = None
+        self._body: object = None
+        self._deadline_ns = 0
+        self._clock: Callable[[], int] | None = None
 
     @property
     def transaction_id(self) -> UUID:
+        """The ID that a request and its responses share. `raw_id` is its 16 bytes."""
         if self._uuid is None:
             self._uuid = UUID(bytes=self.raw_id)
         return self._uuid
@@ -119,7 +150,18 @@ class Message:
 
     @property
     def payload(self) -> bytes:
+        """The bytes that the message carries."""
         return self._source[self._start : self._end]
+
+    @property
+    def payload_size(self) -> int:
+        """`len(payload)`, without the copy."""
+        return self._end - self._start
+
+    @property
+    def is_request(self) -> bool:
+        """Whether `kind` is `REQUEST`. A kind from a later schema is neither this nor a response."""
+        return self._kind == 1
 
     @property
     def body(self) -> Any:
@@ -127,6 +169,22 @@ class Message:
         if self._body is None:
             self._body = unpack(self.payload)
         return self._body
+
+    def time_left(self) -> float | None:
+        """The seconds that a request's caller will still wait, never below 0; None if it set no limit.
+
+        It counts down in a node's handler. Elsewhere nothing says when the request arrived, so it is `timeout_ms`.
+        """
+        if not self.timeout_ms:
+            return None
+        if self._clock is None:
+            return self.timeout_ms / 1000
+        return max(0, self._deadline_ns - self._clock()) / 1e9
+
+    def set_deadline(self, deadline_ns: int, clock: Callable[[], int]) -> None:
+        """For the receiver of a request: make `time_left` count down to `deadline_ns`, as `clock` tells them."""
+        self._deadline_ns = deadline_ns
+        self._clock = clock
 
     def encode(self) -> bytes:
         """This message as FlatBuffers bytes, with no size prefix."""
@@ -139,6 +197,11 @@ class Message:
             self.payload,
             self.timeout_ms,
             self.traceparent,
+            False,
+            self.cluster,
+            self.recipient,
+            self.sent_us,
+            self.tracestate,
         )
 
     @staticmethod
@@ -155,6 +218,10 @@ class Message:
             "action": self.action,
             "timeout_ms": self.timeout_ms,
             "traceparent": self.traceparent,
+            "tracestate": self.tracestate,
+            "cluster": self.cluster,
+            "recipient": self.recipient,
+            "sent_us": self.sent_us,
         }
 
     def __eq__(self, other: object) -> bool:
@@ -226,6 +293,14 @@ def _timeout(value: object) -> int:
     if math.isnan(value):
         raise ValueError("timeout_ms must be a number, not NaN")
     return clamp_timeout(value) if value else 0
+
+
+def _sent_us(value: object) -> int:
+    if type(value) is not int:
+        raise TypeError(f"sent_us must be an int, not {type(value).__name__}")
+    if value and not 0 < value <= MAX_SENT_US:
+        raise ValueError(f"sent_us must be from 0 to 2**64 - 1, not {value}")
+    return value
 
 
 def _show(value: object) -> str:

@@ -13,7 +13,10 @@ from taskreg.cli import main
 from taskreg.wire import size_prefixed
 
 TID = uuid.UUID(int=2**100 + 7)
-REQUEST = Message(TID, kind=Kind.REQUEST, sender="a", action="put", body={"key": "k"}, timeout_ms=5).encode()
+ADDRESSED = {"cluster": "prod", "recipient": "b", "sent_us": 2**40, "tracestate": "k=v"}
+REQUEST = Message(
+    TID, kind=Kind.REQUEST, sender="a", action="put", body={"key": "k"}, timeout_ms=5, **ADDRESSED
+).encode()
 REFUSAL = Message(TID, sender="b", status=Status.REFUSED, body="disk full").encode()
 STREAM = size_prefixed(REQUEST) + size_prefixed(REFUSAL)
 
@@ -41,6 +44,7 @@ def test_a_frame_is_one_line_of_json(decode):
         "action": "put",
         "timeout_ms": 5,
         "traceparent": "",
+        **ADDRESSED,
         "body": {"key": "k"},
     }
 

@@ -23,7 +23,7 @@ def missing_tool():
 
 
 def fields(message):
-    """A message as the peer sees it: slot order, with strings as their bytes."""
+    """A message as the peer sees it: in the schema's order, with strings as their bytes."""
     return (
         message.raw_id,
         message.kind,
@@ -33,6 +33,10 @@ def fields(message):
         message.payload,
         message.timeout_ms,
         message.traceparent.encode(),
+        message.cluster.encode(),
+        message.recipient.encode(),
+        message.sent_us,
+        message.tracestate.encode(),
     )
 
 
@@ -61,7 +65,7 @@ class CppPeer:
     def judge(self, frame):
         """Assert that `decode` gives the C++ verdict on any bytes, and say whether they are a message."""
         expected = self.read(frame)
-        if expected and not all(_is_utf8(expected[slot]) for slot in (3, 4, 7)):
+        if expected and not all(_is_utf8(expected[slot]) for slot in (3, 4, 7, 8, 9, 11)):
             expected = None  # the one check that C++ does not make
         try:
             actual = fields(Message.decode(frame))

@@ -46,10 +46,13 @@ static std::string read(std::istream &words, bool prefixed) {
   flatbuffers::Verifier verifier(frame.data(), frame.size());
   if (!(prefixed ? VerifySizePrefixedMessageBuffer(verifier) : VerifyMessageBuffer(verifier))) return "invalid";
   const Message *message = prefixed ? GetSizePrefixedMessage(frame.data()) : GetMessage(frame.data());
+  const Micros *sent = message->sent_us();
   std::ostringstream out;
   out << to_hex(message->transaction_id(), sizeof(Uuid)) << ' ' << int(message->kind()) << ' '
       << int(message->status()) << ' ' << to_hex(message->sender()) << ' ' << to_hex(message->action()) << ' '
-      << to_hex(message->payload()) << ' ' << message->timeout_ms() << ' ' << to_hex(message->traceparent());
+      << to_hex(message->payload()) << ' ' << message->timeout_ms() << ' ' << to_hex(message->traceparent()) << ' '
+      << to_hex(message->cluster()) << ' ' << to_hex(message->recipient()) << ' '
+      << (sent ? uint64_t(sent->high()) << 32 | sent->low() : 0) << ' ' << to_hex(message->tracestate());
   return out.str();
 }
 
@@ -68,8 +71,14 @@ static std::string build(std::istream &words, bool prefixed) {
   const auto payload = builder.CreateVector(next_bytes(words));
   words >> timeout_ms;
   const auto traceparent = next_string();
-  const auto root =
-      CreateMessage(builder, &id, Kind(kind), Status(status), sender, action, payload, timeout_ms, traceparent);
+  const auto cluster = next_string();
+  const auto recipient = next_string();
+  uint64_t sent_us;
+  words >> sent_us;
+  const Micros sent(uint32_t(sent_us), uint32_t(sent_us >> 32));
+  const auto tracestate = next_string();
+  const auto root = CreateMessage(builder, &id, Kind(kind), Status(status), sender, action, payload, timeout_ms,
+                                  traceparent, cluster, recipient, sent_us ? &sent : nullptr, tracestate);
   prefixed ? FinishSizePrefixedMessageBuffer(builder, root) : FinishMessageBuffer(builder, root);
   return to_hex(builder.GetBufferPointer(), builder.GetSize());
 }

@@ -18,6 +18,10 @@ message_arguments = st.fixed_dictionaries(
         "payload": st.binary(max_size=9) | st.binary(max_size=9).map(lambda start: start + b"\xab" * 1020),
         "timeout_ms": st.just(0) | st.integers(0, 2**32 - 1),
         "traceparent": _texts,
+        "cluster": _texts,
+        "recipient": _texts,
+        "sent_us": st.just(0) | st.integers(0, 2**64 - 1),
+        "tracestate": _texts,
     }
 )
 messages = message_arguments.map(lambda arguments: Message(**arguments))

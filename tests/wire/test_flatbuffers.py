@@ -15,14 +15,17 @@ from wire.strategies import message_arguments, messages, seeded
 
 from taskreg import fbs
 from taskreg.wire import FrameReader, Kind, Message, Status, encode, size_prefixed
+from taskreg.wire.codec import padding
 
 TID = uuid.UUID("00112233-4455-6677-8899-aabbccddeeff")
+NAMES = ["transaction_id", "kind", "status", "sender", "action", "payload", "timeout_ms", "traceparent"]
+NAMES += ["cluster", "recipient", "sent_us", "tracestate"]
 
 
 def read_with_bindings(frame):
     assert fbs.Message.MessageBufferHasIdentifier(frame, 0)
     message = fbs.Message.GetRootAs(frame)
-    tid = message.TransactionId()
+    tid, sent = message.TransactionId(), message.SentUs()
     return (
         struct.pack("<4I", tid.A(), tid.B(), tid.C(), tid.D()),
         message.Kind(),
@@ -32,22 +35,30 @@ def read_with_bindings(frame):
         bytes(message.Payload(index) for index in range(message.PayloadLength())),
         message.TimeoutMs(),
         message.Traceparent() or b"",
+        message.Cluster() or b"",
+        message.Recipient() or b"",
+        sent.High() << 32 | sent.Low() if sent else 0,
+        message.Tracestate() or b"",
     )
 
 
 def build_with_bindings(message, order, write_defaults):
     builder = flatbuffers.Builder()
     builder.ForceDefaults(write_defaults)
-    values = list(fields(message))
-    for slot in order:
-        if slot in (3, 4, 5, 7) and (values[slot] or write_defaults):
-            values[slot] = (builder.CreateByteVector if slot == 5 else builder.CreateString)(values[slot])
-    names = ["TransactionId", "Kind", "Status", "Sender", "Action", "Payload", "TimeoutMs", "Traceparent"]
+    values = dict(zip(NAMES, fields(message), strict=True))
+    order = [NAMES[index] for index in order]
+    for name in order:
+        if name != "transaction_id" and isinstance(values[name], bytes) and (values[name] or write_defaults):
+            values[name] = (builder.CreateByteVector if name == "payload" else builder.CreateString)(values[name])
     fbs.MessageStart(builder)
-    for slot in order:
-        value = values[slot] if slot else fbs.CreateUuid(builder, *struct.unpack("<4I", message.raw_id))
+    for name in order:
+        value = values[name]
+        if name == "transaction_id":
+            value = fbs.CreateUuid(builder, *struct.unpack("<4I", value))
+        elif name == "sent_us":
+            value = fbs.CreateMicros(builder, value % 2**32, value >> 32) if value or write_defaults else b""
         if value != b"":
-            getattr(fbs, f"MessageAdd{names[slot]}")(builder, value)
+            getattr(fbs, f"MessageAdd{name.title().replace('_', '')}")(builder, value)
     builder.Finish(fbs.MessageEnd(builder), b"TREG")
     return builder.Output()
 
@@ -55,14 +66,13 @@ def build_with_bindings(message, order, write_defaults):
 @seeded
 @given(message_arguments)
 def test_the_python_bindings_read_what_we_write(arguments):
-    names = ["transaction_id", "kind", "status", "sender", "action", "payload", "timeout_ms", "traceparent"]
-    values = [arguments[name] for name in names]
+    values = [arguments[name] for name in NAMES]
     expected = tuple(value.encode() if isinstance(value, str) else value for value in values)
     assert read_with_bindings(Message(**arguments).encode()) == expected
 
 
 @seeded
-@given(messages, st.permutations(range(8)), st.booleans())
+@given(messages, st.permutations(range(len(NAMES))), st.booleans())
 def test_we_read_what_the_python_bindings_write_in_any_order(message, order, write_defaults):
     assert Message.decode(build_with_bindings(message, order, write_defaults)) == message
 
@@ -72,7 +82,10 @@ def test_we_read_what_the_python_bindings_write_in_any_order(message, order, wri
 def test_cpp_verifies_and_reads_what_we_write(cpp, message):
     raw_id, kind, status, *_ = fields(message)
     rest = message.sender, message.action, message.payload, message.timeout_ms, message.traceparent
-    on_a_stream = encode(raw_id, kind, status, *rest, prefixed=True)
+    later = {name: getattr(message, name) for name in NAMES[8:]}
+    on_a_stream = encode(raw_id, kind, status, *rest, prefixed=True, **later)
+    head = encode(raw_id, kind, status, *rest, prefixed=True, head_only=True, **later)
+    assert head + message.payload + padding(message.payload) == on_a_stream
     assert on_a_stream == size_prefixed(message.encode())
     assert cpp.read(message.encode()) == cpp.read(on_a_stream, prefixed=True) == fields(message)
     assert len(on_a_stream) % 4 == 0

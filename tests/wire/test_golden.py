@@ -20,6 +20,7 @@ def cases(group):
 @cases("valid")
 def test_a_valid_frame_has_the_stated_fields(case):
     plain = {name: case[name] for name in ("kind", "status", "sender", "action", "timeout_ms", "traceparent")}
+    plain |= {name: case[name] for name in ("cluster", "recipient", "sent_us", "tracestate") if name in case}
     message = Message(uuid.UUID(case["transaction_id"]), payload=bytes.fromhex(case["payload"]), **plain)
     assert Message.decode(bytes.fromhex(case["frame"])) == message
     assert (message.encode().hex() == case["frame"]) == case["reference_layout"]

@@ -21,6 +21,10 @@ FULL = Message(
     payload=b"12345",
     timeout_ms=9,
     traceparent="t",
+    cluster="prod",
+    recipient="b",
+    sent_us=2**40 + 3,
+    tracestate="k=v",
 )
 
 
@@ -88,10 +92,10 @@ def test_an_all_zero_buffer_is_refused(size):
         Message.decode(bytes(size))
 
 
-@pytest.mark.parametrize("link", [29, 32, 100, 2**31 - 1])
+@pytest.mark.parametrize("link", [41, 44, 100, 2**31 - 1])
 def test_a_vtable_before_the_start_is_refused(link):
     frame = bytearray(FULL.encode())
-    struct.pack_into("<i", frame, 28, link)
+    struct.pack_into("<i", frame, 40, link)
     with pytest.raises(ProtocolError, match="points outside"):
         Message.decode(frame)
 

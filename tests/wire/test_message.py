@@ -39,7 +39,7 @@ def test_only_ok_is_ok(status):
 def test_only_a_response_is_a_response(kind):
     message = decode(Message(TID, kind=kind).encode())
     assert message.kind is kind
-    assert message.is_response is False
+    assert (message.is_response, message.is_request) == (False, kind is Kind.REQUEST)
 
 
 @pytest.mark.parametrize("form", [bytes, bytearray, memoryview])
@@ -120,6 +120,17 @@ def test_time_left_is_rounded_up_and_clamped(given_ms, sent_ms):
     assert decode(Message(TID, timeout_ms=given_ms).encode()).timeout_ms == sent_ms
 
 
+def test_time_left_counts_down_by_the_receivers_clock():
+    now = [5 * 10**9]
+    request = decode(Message(TID, kind=Kind.REQUEST, timeout_ms=1500).encode())
+    assert request.time_left() == 1.5
+    request.set_deadline(6 * 10**9, lambda: now[0])
+    assert request.time_left() == 1.0
+    now[0] += 2 * 10**9
+    assert request.time_left() == 0
+    assert Message(TID, kind=Kind.REQUEST).time_left() is None
+
+
 def test_an_enum_member_is_sent_as_its_text():
     action = enum.Enum("Action", {"PUT": "put"}, type=str).PUT
     message = Message(TID, action=action)
@@ -139,6 +150,11 @@ def test_an_enum_member_is_sent_as_its_text():
         ({"sender": None}, TypeError, "sender must be a str, not NoneType"),
         ({"action": b"put"}, TypeError, "action must be a str, not bytes"),
         ({"traceparent": 1}, TypeError, "traceparent must be a str, not int"),
+        ({"tracestate": 1}, TypeError, "tracestate must be a str, not int"),
+        ({"cluster": None}, TypeError, "cluster must be a str, not NoneType"),
+        ({"recipient": b"b"}, TypeError, "recipient must be a str, not bytes"),
+        ({"sent_us": 1.5}, TypeError, "sent_us must be an int, not float"),
+        ({"sent_us": -1}, ValueError, "sent_us must be from 0 to 2**64 - 1, not -1"),
         ({"payload": "text"}, TypeError, "payload must be bytes-like, not str"),
         ({"payload": 5}, TypeError, "payload must be bytes-like, not int"),
         ({"payload": b"x", "body": 1}, ValueError, "give a message a body or a payload, not both"),
@@ -161,7 +177,10 @@ def test_a_lone_surrogate_fails_at_the_sender():
         Message(TID, sender="\ud800").encode()
 
 
-@pytest.mark.parametrize("fields", [{"raw_id": b"short"}, {"kind": 256}, {"status": -1}, {"timeout_ms": 2**32}])
+@pytest.mark.parametrize(
+    "fields",
+    [{"raw_id": b"short"}, {"kind": 256}, {"status": -1}, {"timeout_ms": 2**32}, {"sent_us": -1}, {"sent_us": 2**64}],
+)
 def test_encoding_from_fields_refuses_what_does_not_fit(fields):
     with pytest.raises(ValueError, match=r"16 bytes|does not fit"):
         encode(**{"raw_id": TID.bytes, **fields})
@@ -184,6 +203,10 @@ def test_fields_that_others_derive_from_cannot_be_set(name):
         {"payload": b"a"},
         {"timeout_ms": 1},
         {"traceparent": "a"},
+        {"tracestate": "a"},
+        {"cluster": "a"},
+        {"recipient": "a"},
+        {"sent_us": 1},
     ],
 )
 def test_every_field_counts_for_equality(change):

@@ -24,6 +24,9 @@ class HandlerCounts:
         self.malformed = 0
         self.running = 0
         self.replay_bytes = 0
+        self.misaddressed = 0
+        self.request_bytes = 0
+        self.buffer_bytes = 0
 
 
 class PeerCounts:

@@ -20,3 +20,7 @@ class NodeClosed(RegistryClosed, RuntimeError):
 
 class MessageTooLarge(TaskregError, ValueError):
     """A message is larger than the transport carries."""
+
+    @classmethod
+    def of(cls, what: str, size: int, limit: int) -> MessageTooLarge:
+        return cls(f"a {what} of {size} bytes is too large: the limit is {limit}")

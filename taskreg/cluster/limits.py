@@ -27,6 +27,10 @@ class Limits:
     """The replay cache, bookkeeping included."""
     silence: int = 5
     """Whole seconds for which pings may go unanswered before a peer, or the broker, counts as lost."""
+    request_bytes: int = 256 * 2**20
+    """The requests of the handlers that have begun and not ended, or that wait for a thread."""
+    buffer_bytes: int = 128 * 2**20
+    """For all callers together: frames still arriving, requests that wait their turn, and unwritten replies."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

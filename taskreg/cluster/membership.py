@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from taskreg.cluster.names import checked_name
-from taskreg.cluster.transports.base import Transport
 
 
 class Membership:
-    def __init__(self, own_name: str, transport: Transport, peers: Mapping[str, str | None] | Iterable[str] | None):
+    """`checked_url(name, url)` is the transport's check of an address."""
+
+    def __init__(
+        self,
+        own_name: str,
+        peers: Mapping[str, str | None] | Iterable[str] | None,
+        checked_url: Callable[[str, str | None], str],
+        routes_by_name: bool,
+    ) -> None:
         self.urls: dict[str, str] = {}
         self._own_name = own_name
-        self._transport = transport
+        self._checked_url = checked_url
         # With no list and no need for addresses, any name is a peer until it is removed.
-        self._is_open = peers is None and transport.routes_by_name
+        self._is_open = peers is None and routes_by_name
         self._removed: set[str] = set()
         if isinstance(peers, str | bytes):
             raise TypeError("peers must map names to URLs, or list names, and not be one string")
@@ -24,7 +31,7 @@ class Membership:
     def add(self, name: str, url: str | None) -> None:
         # So that every node can be given the same list.
         if checked_name(name) != self._own_name:
-            self.urls[checked_name(name)] = self._transport.peer_url(name, url)
+            self.urls[checked_name(name)] = self._checked_url(name, url)
             self._removed.discard(name)
 
     def remove(self, name: str) -> None:

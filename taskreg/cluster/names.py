@@ -1,4 +1,5 @@
-"""The names and constants of `protocol/cluster.md`."""
+# Compiled by mypyc.
+"""The names and constants of `protocol/cluster.md`, which both sides of a node share."""
 
 from __future__ import annotations
 
@@ -10,6 +11,17 @@ PING_ID: Final = bytes(16)
 # The action that is being released follows on the second line.
 RELEASE: Final = "taskreg.release\n"
 LONGEST_NAME: Final = 255
+
+# `Kind` and `Status` as plain numbers, which compiled code compares without a look-up.
+RESPONSE: Final = 0
+REQUEST: Final = 1
+OK: Final = 0
+REFUSED: Final = 1
+FAILED: Final = 2
+OVERLOADED: Final = 3
+UNKNOWN_ACTION: Final = 4
+
+NS_PER_MS: Final = 1_000_000
 
 _NAME: Final = re.compile(r"[A-Za-z0-9_-]+")
 

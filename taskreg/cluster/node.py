@@ -1,21 +1,33 @@
-"""`Node`: one member of a cluster, which asks its peers and answers them."""
+"""`Node`: one member of a cluster, which asks its peers and answers them.
+
+This is the public face. It checks what users give it and keeps what outlives a run; the work is done by the client and
+the server of its current `Session`.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import copy_context
+from dataclasses import replace
+from functools import partial
 from inspect import iscoroutinefunction
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Self, TypeVar, cast
 from uuid import UUID
 
+from taskreg import QuorumTask, Task
+from taskreg.cluster.background import LoopThread
+from taskreg.cluster.client.client import Client
 from taskreg.cluster.counts import HandlerCounts, PeerCounts
 from taskreg.cluster.errors import NodeClosed
 from taskreg.cluster.limits import Limits
 from taskreg.cluster.membership import Membership
 from taskreg.cluster.names import checked_action, checked_name
 from taskreg.cluster.server.running import Handler
-from taskreg.cluster.session import Session
+from taskreg.cluster.session import NodeState, Session
 from taskreg.cluster.stats import NodeStats, node_stats, peer_stats
 from taskreg.cluster.transports.base import Transport
 from taskreg.cluster.transports.nats import NatsTransport
@@ -24,20 +36,15 @@ from taskreg.cluster.transports.tls import Contexts, Tls
 from taskreg.common.checks import require_callable
 from taskreg.common.durations import Duration, wait_seconds
 from taskreg.core.backoff import RetryPolicy
-from taskreg.core.task import Task
-from taskreg.core.voting import QuorumTask
 from taskreg.quorum.rules import Quorum
-from taskreg.registry import OnCompletion, TaskRegistry
+from taskreg.registry import OnCompletion, TaskRegistry, reactor_of
 from taskreg.wire.message import Message
-
-if TYPE_CHECKING:
-    from taskreg.cluster.client.client import Outbound
 
 F = TypeVar("F", bound=Callable[[Message], object])
 
 
 class Node:
-    """Runs inside `async with`, or between `start()` and `close()`, and may be started again on another loop.
+    """Runs inside `async with` or `with`, or between `start()` and `close()`, and may be started again.
 
     `url` is `tcp://HOST:PORT` to listen there, `nats://HOST:PORT` to join a broker, or None to dial out only.
     `peers` maps names to URLs. Over NATS it may list names, or be left out to allow any name. Without a
@@ -67,24 +74,26 @@ class Node:
                 raise TypeError(f"expected a {kind.__name__}, not {type(given).__name__}")
         self._transport = _choose_transport(url, transport, ssl, insecure)
         clock = self._transport.driver
-        if registry is not None and clock is not None and registry._reactor.driver is not clock:
+        if registry is not None and clock is not None and reactor_of(registry).driver is not clock:
             raise ValueError("on a simulated network, the registry must be TaskRegistry(driver=network.clock)")
-        self._membership = Membership(self.name, self._transport, peers)
+        membership = Membership(self.name, peers, self._transport.peer_url, self._transport.routes_by_name)
         self.registry = registry or TaskRegistry(driver=clock)
-        self._owns_registry = registry is None
-        self._limits = limits or Limits()
-        self._on_peer = on_peer
-        self._handlers: dict[str, Handler] = {}
+        self._state = NodeState(limits or Limits(), membership, registry is None, on_peer)
         self._url = self._transport.url
-        self._start_afresh()
+        self._session: Session | None = None
+        # For `with`: how many blocks are open, and the thread that runs the node meanwhile.
+        self._blocks = 0
+        self._thread: LoopThread | None = None
+        self._thread_lock = threading.Lock()
         _nodes.add(self)
 
-    def _start_afresh(self) -> None:
-        self._session: Session | None = None
-        # Set while requests can be made.
-        self._outbound: Outbound | None = None
-        self._counts = HandlerCounts()
-        self._peer_counts: dict[str, PeerCounts] = {}
+    def _after_fork(self) -> object:
+        """Called in a forked child, where the parent's session does not run. Gives what must not be finalized."""
+        inherited = self._session, self._thread
+        self._session = self._thread = None
+        self._thread_lock = threading.Lock()
+        self._state = replace(self._state, counts=HandlerCounts(), peer_counts={})
+        return inherited
 
     @property
     def url(self) -> str | None:
@@ -94,21 +103,21 @@ class Node:
     @property
     def running(self) -> bool:
         """Whether requests can be made."""
-        return self._outbound is not None
+        return self._session is not None and self._session.is_open
 
     @property
     def peers(self) -> dict[str, str]:
         """Name -> URL, as a copy. The URL is empty where the transport needs none."""
-        return self._membership.urls.copy()
+        return self._state.membership.urls.copy()
 
     def add_peer(self, name: str, url: str | None = None) -> None:
         """Add a peer, or move it. The node's own name is ignored."""
-        self._membership.add(name, url)
+        self._state.membership.add(name, url)
         self._follow(name)
 
     def remove_peer(self, name: str) -> None:
         """Forget a peer. To the requests that wait for it, it is dead."""
-        self._membership.remove(name)
+        self._state.membership.remove(name)
         self._follow(name)
 
     def _follow(self, name: str) -> None:
@@ -129,9 +138,10 @@ class Node:
             require_callable(function, "a handler")
             if thread and iscoroutinefunction(function):
                 raise TypeError("thread=True is for a plain function that blocks, not an async one")
-            if action in self._handlers:
+            if action in self._state.handlers:
                 raise ValueError(f"node {self.name} already has a handler for {action!r}")
-            self._handlers[action] = Handler(function, bool(cancel), bool(thread))
+            wrapped = self._transport.wrap_handler(self.name, function)
+            self._state.handlers[action] = Handler(wrapped, iscoroutinefunction(function), bool(cancel), bool(thread))
             return function
 
         return register
@@ -150,17 +160,21 @@ class Node:
         on_completion: OnCompletion | None = None,
         timeout: Duration = 10.0,
         traceparent: str | None = None,
+        tracestate: str | None = None,
         payload: bytes | None = None,
-    ) -> QuorumTask:
+        bodies: Mapping[str, object] | None = None,
+    ) -> QuorumTask[list[Message]]:
         """Ask the members of `quorum`, from any thread. The task gives the replies that won it.
 
         The keywords are `schedule_quorum`'s. A request that repeats a `tid` joins the first, or gets its answer.
-        `traceparent` defaults to that of the request being handled. `payload` is sent as it is, in place of a body.
+        `traceparent` and `tracestate` default to those of the request being handled. `payload` is sent as it is, in
+        place of a body. `bodies` gives members bodies of their own; `body` is then for the rest.
         """
-        return (self._outbound or self._refuse()).request(
-            quorum, False, action, body, payload, tid, traceparent,
+        task = self._client().request(
+            quorum, False, action, body, payload, bodies, tid, traceparent, tracestate,
             retry, hedge, accept, on_answer, on_completion, timeout,
         )  # fmt: skip
+        return cast("QuorumTask[list[Message]]", task)
 
     def call(
         self,
@@ -173,64 +187,81 @@ class Node:
         tid: UUID | bytes | None = None,
         payload: bytes | None = None,
         traceparent: str | None = None,
+        tracestate: str | None = None,
         hedge: Duration | None = None,
         on_completion: OnCompletion | None = None,
         on_answer: Callable[[str, Message], object] | None = None,
         accept: Callable[[Message], object] | None = None,
     ) -> Task[Message]:
         """`request` for one node. The task gives its reply."""
-        task: Any = (self._outbound or self._refuse()).request(
-            peer, True, action, body, payload, tid, traceparent, retry, hedge, accept, on_answer, on_completion, timeout
-        )
-        return task  # type: ignore[no-any-return]
+        task = self._client().request(
+            peer, True, action, body, payload, None, tid, traceparent, tracestate,
+            retry, hedge, accept, on_answer, on_completion, timeout,
+        )  # fmt: skip
+        return cast("Task[Message]", task)
 
-    def _refuse(self) -> Outbound:
-        raise NodeClosed(f"node {self.name} is not running: use `async with node`, or `await node.start()`")
+    def ping(self, peer: str, timeout: Duration = 1.0) -> Task[float]:
+        """Ask whether `peer` is there. The task gives the round trip in seconds, without the time to connect."""
+        return cast("Task[float]", self._client().ping(peer, timeout))
+
+    def _client(self) -> Client:
+        session = self._session
+        if session is not None and session.is_open:
+            return session.client
+        # A child forked inside `with`, such as a web server's worker, starts now. Its parent still answers requests.
+        if self._blocks and not (session is not None and session.client.is_on_loop()):
+            with self._thread_lock:
+                if self._blocks and self._thread is None:
+                    self._start_thread(serves=False)
+        session = self._session
+        if session is not None and session.is_open:
+            return session.client
+        raise NodeClosed(f"node {self.name} is not running: use `async with node`, `with node`, or `await node.start()`")
 
     def stats(self) -> NodeStats:
         """The counts so far, from any thread."""
-        outbound = self._outbound
-        linked = outbound.peers if outbound else {}
+        session, counts = self._session, self._state.peer_counts
+        linked = session.client.peers if session else {}
         peers = {}
-        for name in [*self.peers, *self._peer_counts.keys() & {self.name}]:
+        for name in [*self.peers, *counts.keys() & {self.name}]:
             peer = linked.get(name)
-            peers[name] = peer_stats(
-                self._peer_counts.get(name) or PeerCounts(), peer.unswept_silences() if peer else 0
-            )
-        return node_stats(self._counts, peers)
+            peers[name] = peer_stats(counts.get(name) or PeerCounts(), peer.in_flight.overdue() if peer else 0)
+        return node_stats(self._state.counts, peers)
 
     async def start(self) -> None:
         """Listen, or join the broker, and begin to dial the peers without waiting for them."""
-        if self._session is not None:
+        await self._start(serves=True)
+
+    async def _start(self, serves: bool) -> None:
+        if self._session is not None and not self._session.is_closed:
             raise RuntimeError(f"node {self.name} is already running")
-        session = self._session = Session(self)
-        if self._owns_registry:
+        transport = self._transport
+        context = copy_context()
+        context.run(transport.enter_context, self.name)
+        # Only a simulation may repeat its IDs: a real node that restarts must not meet its old ones.
+        chance = transport.driver.chance if transport.driver else None
+        session = Session(self, self._state, context, chance.randbytes if chance else None, serves, transport.attach)
+        self._session = session
+        if self._state.owns_registry:
             await self.registry.__aenter__()
         try:
             await session.open()
         except BaseException:
-            session.halt()
-            await session.wait_closed()
+            await session.close(0)
             raise
-        self._url = session.attachment.url
+        if serves:
+            self._url = session.attachment.url
 
     async def close(self, grace: Duration = 0) -> None:
         """End pending requests with `SHUTDOWN`, and cancel the handlers still running after `grace` seconds."""
         seconds = wait_seconds(grace, "grace")
         session = self._session
-        if session is None:
+        if session is None or session.is_closed:
             return
-        try:
-            if seconds > 0:
-                await session.finish_handlers(seconds)
-        finally:
-            earlier = self.registry._coroutines()
-            session.halt()
-            await session.wait_closed(self.registry._coroutines() - earlier)
-
-    def _detach(self, session: Session) -> None:
-        if self._session is session:
-            self._session = self._outbound = None
+        if session.client.is_on_loop():
+            await session.close(seconds)
+        else:
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(session.close(seconds), session.loop))
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -238,6 +269,31 @@ class Node:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    def __enter__(self) -> Self:
+        """Run on a loop thread of its own, until the last open block is left."""
+        with self._thread_lock:
+            if not self._blocks:
+                self._start_thread(serves=True)
+            self._blocks += 1
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._thread_lock:
+            self._blocks -= 1
+            if not self._blocks and self._thread is not None:
+                try:
+                    self._thread.stop()
+                finally:
+                    self._thread = None
+
+    def _start_thread(self, serves: bool) -> None:
+        thread = self._thread = LoopThread(f"taskreg node {self.name}", partial(self._start, serves), self.close)
+        try:
+            thread.start()
+        except BaseException:
+            self._thread = None
+            raise
 
     def __repr__(self) -> str:
         where = f" at {self.url}" if self.url else ""
@@ -263,8 +319,7 @@ _inherited: list[object] = []
 
 def _in_child() -> None:
     for node in _nodes:
-        _inherited.append(node._session)
-        node._start_afresh()
+        _inherited.append(node._after_fork())
 
 
 if hasattr(os, "register_at_fork"):

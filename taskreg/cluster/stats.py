@@ -22,7 +22,7 @@ class PeerStats:
 
 @dataclass(frozen=True, slots=True)
 class NodeStats:
-    """The first eight count what became of the requests received. They go on across `close()` and `start()`."""
+    """What became of the requests received, across `close()` and `start()`, and what the node holds now."""
 
     ok: int
     refused: int
@@ -36,10 +36,14 @@ class NodeStats:
     running: int
     replay_bytes: int
     peers: Mapping[str, PeerStats]
+    misaddressed: int
+    request_bytes: int
+    buffer_bytes: int
 
 
 def node_stats(counts: HandlerCounts, peers: dict[str, PeerStats]) -> NodeStats:
-    return NodeStats(**{field.name: getattr(counts, field.name) for field in fields(NodeStats)[:-1]}, peers=peers)
+    names = [field.name for field in fields(NodeStats) if field.name != "peers"]
+    return NodeStats(**{name: getattr(counts, name) for name in names}, peers=peers)
 
 
 def peer_stats(counts: PeerCounts, unswept_silences: int) -> PeerStats:

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cluster.rigs import failure, until
@@ -42,6 +43,33 @@ def test_a_quorum_is_won_and_its_stragglers_are_heard(rig):
         assert (reply.sender, reply.body, reply.transaction_id.version) == ("b", [1], 8)
 
 
+def test_a_request_that_is_polled_gives_each_waiter_its_true_outcome(sim):
+    @sim.run
+    async def scenario():
+        a, b = await sim.start("ab")
+
+        @b.handler("put")
+        async def put(request):
+            await asyncio.sleep(0.5)
+            raise Refuse("disk full")
+
+        task = a.request(all_of(["b"]), "put")
+        for _ in range(2):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(asyncio.shield(task), 0.05)
+        errors = await asyncio.gather(failure(task), failure(asyncio.create_task(task)), failure(asyncio.shield(task)))
+        assert [error.code for error in errors] == [ErrorCode.REFUSED] * 3
+
+
+def test_a_generated_id_may_be_given_to_another_action(sim):
+    @sim.run
+    async def scenario():
+        a, b = await sim.start("ab")
+        b.handler("commit")(lambda request: "done")
+        prepared = await a.call("b", "echo")
+        assert (await a.call("b", "commit", tid=prepared.transaction_id)).body == "done"
+
+
 def test_each_kind_of_handler_answers(rig):
     @rig.run
     async def scenario():
@@ -50,8 +78,14 @@ def test_each_kind_of_handler_answers(rig):
         b.handler("thread", thread=True)(lambda request: request.sender)
         b.handler("relay")(lambda request: b.call("a", "echo", request.body))
         b.handler("raw")(lambda request: Message(request.transaction_id, payload=request.payload[::-1]))
-        replies = await asyncio.gather(*[a.call("b", action, 5) for action in ("async", "thread", "relay")])
-        assert [reply.body for reply in replies] == ["slept", "a", 5]
+        b.handler("thread relay", thread=True)(lambda request: b.call("a", "echo", request.body))
+        with ThreadPoolExecutor(1) as pool:
+            if rig.network is None:
+                b.handler("future")(lambda request: pool.submit(abs, -6))
+                assert (await a.call("b", "future")).body == 6
+        actions = ("async", "thread", "relay", "thread relay")
+        replies = await asyncio.gather(*[a.call("b", action, 5) for action in actions])
+        assert [reply.body for reply in replies] == ["slept", "a", 5, 5]
         assert (await a.call("b", "raw", payload=b"\xc1\x00")).payload == b"\x00\xc1"
 
 
@@ -92,14 +126,15 @@ def test_the_deadline_and_the_trace_travel(rig):
     @rig.run
     async def scenario():
         a, b, c = await rig.start(ABC)
-        c.handler("look")(lambda request: [request.traceparent, request.timeout_ms])
+        c.handler("look")(lambda request: [request.traceparent, request.time_left(), request.tracestate])
 
         @b.handler("relay")
         async def relay(request):
-            return await b.call("c", "look", timeout=request.timeout_ms / 1000)
+            return await b.call("c", "look", timeout=request.time_left())
 
-        reply = await a.call("b", "relay", timeout=30, traceparent=TRACE)
-        assert reply.traceparent == reply.body[0] == TRACE and 0 < reply.body[1] <= 30_000
+        reply = await a.call("b", "relay", timeout=30, traceparent=TRACE, tracestate="vendor=1")
+        assert reply.traceparent == reply.body[0] == TRACE and 0 < reply.body[1] <= 30
+        assert reply.body[2] == "vendor=1"
         assert (await a.call("b", "relay")).body[0] == ""
 
 

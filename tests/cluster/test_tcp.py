@@ -28,7 +28,7 @@ def test_a_plain_caller_needs_no_handshake_sender_or_deadline(tcp):
             assert [await wire.read() for _ in range(2)] == [Message(TID, sender="b", action="echo", body="first")] * 2
 
 
-def test_a_plain_peers_reply_counts_for_it_whatever_it_claims(tcp):
+def test_a_plain_peers_reply_needs_no_sender_and_counts_once(tcp):
     @tcp.run
     async def scenario():
         [a] = await tcp.start("a")
@@ -40,7 +40,7 @@ def test_a_plain_peers_reply_counts_for_it_whatever_it_claims(tcp):
             wire = await accepted.get()
             request = await wire.read()
             assert (request.kind, request.sender, request.action, request.body) == (Kind.REQUEST, "a", "put", 1)
-            for claim in ("c", "b", ""):
+            for claim in ("", "b", "c"):
                 wire.send(request.transaction_id, sender=claim)
             await until(lambda: a.stats().peers["b"].replies == 3)
             assert [(name, reply.sender) for name, reply in answers] == [("b", "b")] and not task.done()

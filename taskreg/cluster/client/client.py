@@ -1,65 +1,76 @@
 # Compiled by mypyc.
-"""The caller's side of a running node: from `request` to the peers' queues, flushed once per loop turn."""
+"""The asking side of a running node: from `request` to the peers' queues.
+
+Requests may be made from any thread, but the queues belong to the node's loop. So a request is checked and its task
+is started where it is made, and only the sending crosses to the loop.
+"""
 
 from __future__ import annotations
 
 from _thread import get_ident
+from asyncio import AbstractEventLoop
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from contextvars import Context, ContextVar
-from typing import Any, Final
+from contextvars import Context
+from typing import Final, final
 
-from taskreg.cluster.client.ids import SeriesByAction, given_id
-from taskreg.cluster.client.peer import Peer, fail
-from taskreg.cluster.client.request import Outgoing, RequestTask
+from taskreg.cluster.client.ids import given_id
+from taskreg.cluster.client.outbox import Outbox
+from taskreg.cluster.client.peer import Peer
+from taskreg.cluster.client.request import Request, RequestTask
+from taskreg.cluster.counts import PeerCounts
 from taskreg.cluster.errors import MessageTooLarge
+from taskreg.cluster.names import PING, REQUEST
+from taskreg.cluster.tracing import TRACE
 from taskreg.common.durations import nanoseconds
-from taskreg.core.fanout import Sender
-from taskreg.core.listener import listening
-from taskreg.core.reactor import Reactor
-from taskreg.core.voting import checked_quorum, equip
-from taskreg.quorum.rules import Quorum, all_of
-from taskreg.wire.codec import as_bytes
+from taskreg.quorum.rules import Quorum, all_of, checked_quorum
+from taskreg.waits.fanout import Fanout
+from taskreg.wire.codec import Envelope, as_bytes
 from taskreg.wire.payload import pack
 
-# Frames are written together up to this size. What a stalled link has been handed cannot be taken back.
-BATCH_BYTES: Final = 128 * 1024
-# That of the request being handled, which requests made meanwhile carry on.
-TRACEPARENT: Final[ContextVar[str]] = ContextVar("taskreg.traceparent", default="")
-
-_get_ident: Final[Any] = get_ident
+# A frame's fixed parts and its four names, at their longest, are smaller than this.
+_LARGEST_ENVELOPE: Final = 1280
+_get_ident: Final[Callable[[], int]] = get_ident
+_current_trace: Final[Callable[[], tuple[str, str]]] = TRACE.get
 
 
-class Outbound:
-    def __init__(self, session: Any, reactor: Reactor, random_bytes: Callable[[int], bytes]) -> None:
-        self.reactor = reactor
-        self.name: str = session.name
-        self.series = SeriesByAction(random_bytes)
-        self.peers: dict[str, Peer] = {}
-        self.on_peer: Callable[[str, bool], None] = session.on_peer
-        self.queue_limit: int = session.limits.queue_bytes
-        self.silence_limit: int = session.limits.silence
-        self.frame_limit = 0
-        self.batch_limit = 0
-        self.limit_frames(session.limits.frame_bytes)
-        # Counts what is queued and written, so that a failure can say which requests came before it.
-        self.stamp = 0
-        self._members: dict[str, str] = session.membership.urls
-        self._admit: Callable[[object], None] = session.membership.admit
-        self._find: Callable[[str], Peer | None] = session.reconcile
-        self._loop = session.loop
-        self._context = Context()
-        self._thread: int = _get_ident()
+@final
+class Client:
+    """`admit(name)` raises unless the name may become a peer, and `find(name)` makes its link."""
+
+    def __init__(
+        self,
+        outbox: Outbox,
+        loop: AbstractEventLoop,
+        context: Context,
+        admit: Callable[[object], None],
+        find: Callable[[str], Peer | None],
+    ) -> None:
+        self.outbox: Final = outbox
+        self.peers: Final[dict[str, Peer]] = {}
+        self._loop: Final = loop
+        self._context: Final = context
+        self._admit: Final = admit
+        self._find: Final = find
+        self._thread: Final = _get_ident()
         self._is_closed = False
-        self._dirty: list[Peer] = []
-        self._inbox: deque[tuple[str, Outgoing]] = deque()
-        self._inbox_announced = False
-        self._solos: dict[object, Quorum] = {}
+        # Sends from other threads.
+        self._inbox: Final[deque[tuple[str, Request]]] = deque()
+        self._is_inbox_announced = False
+        self._solos: dict[str, Quorum] = {}
 
-    def limit_frames(self, limit: int) -> None:
-        self.frame_limit = limit
-        self.batch_limit = min(limit, BATCH_BYTES)
+    @property
+    def stamp(self) -> int:
+        """The number of the latest queueing or write, for `Peer.lose`."""
+        return self.outbox.stamp
+
+    @property
+    def batch_limit(self) -> int:
+        return self.outbox.batch_limit
+
+    def is_on_loop(self) -> bool:
+        return _get_ident() == self._thread
 
     def request(
         self,
@@ -68,8 +79,10 @@ class Outbound:
         action: object,
         body: object,
         payload: object,
+        bodies: object,
         tid: object,
         traceparent: object,
+        tracestate: object,
         retry: object,
         hedge: object,
         accept: object,
@@ -77,29 +90,49 @@ class Outbound:
         on_completion: object,
         timeout: object,
     ) -> RequestTask:
-        """Safe from any thread. For a call, `quorum` is the peer's name."""
+        """For a call, `quorum` is the peer's name. A request that is refused here registers and sends nothing."""
+        outbox = self.outbox
         rule = self._solo(quorum) if is_call else checked_quorum(quorum)
-        for member in rule._members:
-            if member not in self._members and member != self.name:
-                self._admit(member)
-        series = self.series.get(action)
-        raw_id = series.fresh_id() if tid is None else given_id(tid)
+        self._check_members(rule)
+        ids = outbox.ids.for_request(action)
+        raw_id = ids.fresh() if tid is None else given_id(tid)
         if payload is not None and body is not None:
             raise ValueError("give a request a body or a payload, not both")
         data = pack(body) if payload is None else as_bytes(payload, "payload")
-        trace = TRACEPARENT.get() if traceparent is None else traceparent
-        if not isinstance(trace, str):
-            raise TypeError(f"traceparent must be a str, not {type(trace).__name__}")
+        payloads = None if bodies is None else _packed_bodies(bodies, rule, body is not None or payload is not None)
         delay = nanoseconds(timeout, "timeout")
-        now: int = self.reactor.now_ns()
-        outgoing = Outgoing(raw_id + series.suffix, raw_id, self.name, series.action, data, trace, now + delay)
-        size = len(outgoing.frame(now)) - 4
-        if size > self.frame_limit:
-            raise MessageTooLarge(f"a request of {size} bytes is too large: the limit is {self.frame_limit}")
-        task = RequestTask(self.reactor, outgoing, rule, on_completion, self.series.tag)
-        task._is_call = is_call
-        equip(task, Sending(self, outgoing), retry, hedge, accept, on_answer)
-        task._start(delay)
+        key = raw_id if tid is None else ids.key(raw_id)
+        request = Request(key, raw_id, ids.action, data, payloads, outbox.reactor.now_ns() + delay, retry is not None)
+
+        parent, state = _current_trace() if traceparent is None else (_text(traceparent, "traceparent"), "")
+        if tracestate is not None:
+            state = _text(tracestate, "tracestate")
+        request.carry_trace(parent, state)
+        if payloads is not None or parent or len(data) + _LARGEST_ENVELOPE > outbox.frame_limit:
+            self._check_size(request, rule)
+
+        task = RequestTask(outbox.reactor, request, rule, outbox.ids, is_call, on_completion, accept, on_answer)
+        if traceparent is None and outbox.reactor.observer is not None:
+            parent, state = task.trace()
+            if parent:
+                request.carry_trace(parent, state)
+        if retry is None and hedge is None:
+            task.start(delay, None)
+            self._send_to_all(rule, request)
+        else:
+            task.start(delay, RequestFanout(task, retry, hedge, self, request))
+        return task
+
+    def ping(self, peer: object, timeout: object) -> RequestTask:
+        outbox = self.outbox
+        rule = self._solo(peer)
+        self._check_members(rule)
+        delay = nanoseconds(timeout, "timeout")
+        raw_id = outbox.ids.of(PING).fresh()
+        request = Request(raw_id, raw_id, PING, b"", None, outbox.reactor.now_ns() + delay, True)
+        task = RequestTask(outbox.reactor, request, rule, outbox.ids, True, None, None, None)
+        task.start(delay, None)
+        self._send_to_all(rule, request)
         return task
 
     def _solo(self, peer: object) -> Quorum:
@@ -107,57 +140,88 @@ class Outbound:
             raise TypeError(f"peer must be a node's name, not {type(peer).__name__}")
         quorum = self._solos.get(peer)
         if quorum is None:
-            if len(self._solos) > len(self._members):
-                self._solos.clear()
+            if len(self._solos) > len(self.outbox.urls):
+                self._solos = {}
             quorum = self._solos[peer] = all_of([peer])
         return quorum
 
-    def send(self, name: str, outgoing: Outgoing) -> None:
-        thread: int = _get_ident()
-        if thread == self._thread:
-            self._enqueue(name, outgoing)
-            return
-        self._inbox.append((name, outgoing))
-        if not self._inbox_announced:
-            self._inbox_announced = True
+    def _check_members(self, rule: Quorum) -> None:
+        outbox = self.outbox
+        for member in rule.members:
+            if member not in outbox.urls and member != outbox.name:
+                self._admit(member)
+
+    def _check_size(self, request: Request, rule: Quorum) -> None:
+        outbox = self.outbox
+        trace = request.traceparent, request.tracestate
+        for member in rule.members:
+            name = _text(member, "a member")
+            size = len(request.payload_for(name))
+            if size + _LARGEST_ENVELOPE + 4 * (len(trace[0]) + len(trace[1])) > outbox.frame_limit:
+                size = Envelope(REQUEST, outbox.name, request.action, outbox.cluster, name, *trace).size(size)
+                if size > outbox.frame_limit:
+                    raise MessageTooLarge.of("request", size, outbox.frame_limit)
+
+    # Sending.
+
+    def _send_to_all(self, rule: Quorum, request: Request) -> None:
+        is_on_loop = self.is_on_loop()
+        for member in rule.members:
+            assert isinstance(member, str)
+            if is_on_loop:
+                self._enqueue(member, request)
+            else:
+                self._hand_over(member, request)
+
+    def send(self, name: str, request: Request) -> None:
+        if self.is_on_loop():
+            self._enqueue(name, request)
+        else:
+            self._hand_over(name, request)
+
+    def _hand_over(self, name: str, request: Request) -> None:
+        self._inbox.append((name, request))
+        if self._is_closed:
+            self._abort(request.key)
+        elif not self._is_inbox_announced:
+            self._is_inbox_announced = True
             # A loop that has closed sends nothing, and the task times out.
             with suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self._empty_inbox, context=self._context)
 
     def _empty_inbox(self) -> None:
-        self._inbox_announced = False
+        self._is_inbox_announced = False
         for _ in range(len(self._inbox)):
-            name, outgoing = self._inbox.popleft()
-            self._enqueue(name, outgoing)
+            name, request = self._inbox.popleft()
+            self._enqueue(name, request)
 
-    def _enqueue(self, name: str, outgoing: Outgoing) -> None:
+    def _enqueue(self, name: str, request: Request) -> None:
         if self._is_closed:
-            self.abort(outgoing.key)
+            self._abort(request.key)
             return
         peer = self.peers.get(name)
         if peer is None:
             peer = self._find(name)
         if peer is None:
-            fail(self, outgoing.key, name, ConnectionError("the peer was removed"))
+            self.outbox.fail(request.key, name, ConnectionError("the peer was removed"))
         else:
-            outgoing.stamp = self.stamp = self.stamp + 1
-            peer.enqueue(outgoing)
+            request.queued(self.outbox.next_stamp())
+            peer.enqueue(request)
 
-    def flush_soon(self, peer: Peer) -> None:
-        if not peer.is_dirty:
-            peer.is_dirty = True
-            if not self._dirty:
-                self._loop.call_soon(self._flush, context=self._context)
-            self._dirty.append(peer)
+    # Peers coming and going, and closing.
 
-    def _flush(self) -> None:
-        dirty = self._dirty
-        self._dirty = []
-        for peer in dirty:
-            peer.is_dirty = False
-            peer.flush()
+    def add_peer(self, name: str, url: str, counts: PeerCounts) -> Peer:
+        peer = self.peers[name] = Peer(self.outbox, name, url, counts)
+        return peer
 
-    def close(self) -> None:
+    def remove_peer(self, peer: Peer, why: str) -> None:
+        del self.peers[peer.name]
+        peer.pause()
+        peer.link.close()
+        peer.set_up(False)
+        peer.lose(ConnectionError(why), self.outbox.stamp)
+
+    def flush_for_closing(self) -> None:
         """Write what can go at once. Whatever is sent after this is aborted."""
         self._empty_inbox()
         self._is_closed = True
@@ -165,19 +229,53 @@ class Outbound:
             peer.send_releases()
             peer.flush()
 
-    def abort(self, key: object = None) -> None:
-        """End this node's requests, or those under `key`, with `SHUTDOWN`."""
-        for task in listening(self.reactor, key):
-            if isinstance(task, RequestTask) and task._owner == self.series.tag:
-                task._abort()
+    def close_links(self) -> None:
+        for peer in self.peers.values():
+            peer.pause()
+            peer.link.close()
+
+    def abort_requests(self) -> None:
+        self._abort(None)
+        for peer in self.peers.values():
+            peer.discard()
+
+    def _abort(self, key: bytes | None) -> None:
+        for task in self.outbox.tasks(key):
+            task.abort()
 
 
-class Sending(Sender):
-    """A request's `send`."""
+@final
+class RequestFanout(Fanout):
+    """Resends and hedges a request."""
 
-    def __init__(self, outbound: Outbound, outgoing: Outgoing) -> None:
-        self._outbound = outbound
-        self._outgoing = outgoing
+    def __init__(self, task: RequestTask, retry: object, hedge: object, client: Client, request: Request) -> None:
+        Fanout.__init__(self, task, retry, hedge)
+        self._client: Final = client
+        self._request: Final = request
 
-    def send_to(self, node: Any) -> None:
-        self._outbound.send(node, self._outgoing)
+    def _send(self, node: object, attempt: int) -> None:
+        assert isinstance(node, str)
+        self._client.send(node, self._request)
+
+    def _is_suspect(self, node: object) -> bool:
+        peer = self._client.peers.get(node) if isinstance(node, str) else None
+        return peer is not None and not peer.counts.up
+
+
+def _packed_bodies(bodies: object, rule: Quorum, has_default: bool) -> dict[str, bytes]:
+    if not isinstance(bodies, Mapping):
+        raise TypeError(f"bodies must map members to their bodies, not be a {type(bodies).__name__}")
+    members = set(rule.members)
+    for name in bodies:
+        if name not in members:
+            raise ValueError(f"bodies has {name!r}, which is not a member of the quorum")
+    for member in rule.members:
+        if not has_default and member not in bodies:
+            raise ValueError(f"bodies has nothing for {member!r}, and there is no body for the rest")
+    return {name: pack(body) for name, body in bodies.items()}
+
+
+def _text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    return value

@@ -1,96 +1,111 @@
 # Compiled by mypyc.
-"""One request: what waits in the send queues, and the task that counts its answers."""
+"""One request: what waits in the peers' queues, and the task that counts its answers."""
 
 from __future__ import annotations
 
-from typing import Any, Final
+from typing import Final, final
 
 from mypy_extensions import mypyc_attr
 
 from taskreg.core.reactor import Reactor
-from taskreg.core.task import SHUTDOWN, TIMED_OUT
-from taskreg.core.voting import QuorumTask
 from taskreg.quorum.rules import Quorum
-from taskreg.wire.codec import MAX_TIMEOUT_MS, encode
-
-NS_PER_MS: Final = 1_000_000
-REQUEST: Final = 1
+from taskreg.waits.quorum import QuorumTask
 
 
+@final
 @mypyc_attr(acyclic=True)
-class Outgoing:
+class Request:
     """Shared by all the members. It does not hold the task, so a queue keeps no dropped task alive."""
 
     def __init__(
-        self, key: bytes, raw_id: bytes, sender: str, action: str, payload: bytes, traceparent: str, deadline: int
+        self,
+        key: bytes,
+        raw_id: bytes,
+        action: str,
+        payload: bytes,
+        payloads: dict[str, bytes] | None,
+        deadline: int,
+        is_patient: bool,
     ) -> None:
-        self.key = key
-        self.deadline = deadline
-        self.withdrawn = False
-        # When it was last queued, in the order of `Outbound.stamp`.
+        self.key: Final = key
+        self.raw_id: Final = raw_id
+        self.action: Final = action
+        self.deadline: Final = deadline
+        # Whether it waits for a frozen peer to come back.
+        self.is_patient: Final = is_patient
+        self.traceparent = ""
+        self.tracestate = ""
+        self.is_withdrawn = False
+        # When it was last queued, in the order of `Outbox.stamp`.
         self.stamp = 0
-        self.size = 0
-        self._raw_id = raw_id
-        self._sender = sender
-        self._action = action
-        self._payload = payload
-        self._traceparent = traceparent
-        self._frame = b""
-        self._frame_ms = 0
+        self._payload: Final = payload
+        self._payloads: Final = payloads
 
-    def frame(self, now: int) -> bytes:
-        """The frame with the time that is left at `now`."""
-        left = max(1, min((self.deadline - now + NS_PER_MS - 1) // NS_PER_MS, MAX_TIMEOUT_MS))
-        if left != self._frame_ms:
-            self._frame_ms = left
-            self._frame = encode(
-                self._raw_id, REQUEST, 0, self._sender, self._action, self._payload, left, self._traceparent, True
-            )
-            self.size = len(self._frame)
-        return self._frame
+    def payload_for(self, peer: str) -> bytes:
+        return self._payload if self._payloads is None else self._payloads.get(peer, self._payload)
+
+    def carry_trace(self, traceparent: str, tracestate: str) -> None:
+        self.traceparent = traceparent
+        self.tracestate = tracestate
+
+    def queued(self, stamp: int) -> None:
+        self.stamp = stamp
+
+    def withdraw(self) -> None:
+        """Nobody wants it sent any more."""
+        self.is_withdrawn = True
 
 
+@final
 @mypyc_attr(weakrefs=True)
-class RequestTask(QuorumTask):
-    """It also has a coroutine's methods, so that `asyncio.create_task(node.call(...))` works."""
+class RequestTask(QuorumTask[object]):
+    """The task of `request`, `call` or `ping`.
+
+    It also has a coroutine's methods, so that `asyncio.create_task(node.call(...))` works. They keep no state, since
+    any number of asyncio tasks may be stepping it at once.
+    """
 
     def __init__(
-        self, reactor: Reactor, outgoing: Outgoing, quorum: Quorum, on_completion: object, owner: bytes
+        self,
+        reactor: Reactor,
+        request: Request,
+        quorum: Quorum,
+        owner: object,
+        gives_one: bool,
+        on_completion: object,
+        accept: object,
+        on_answer: object,
     ) -> None:
-        super().__init__(reactor, outgoing.key, quorum, on_completion)
-        self._outgoing: Outgoing | None = outgoing
-        self._owner = owner
-        self._is_call = False
-        self._steps: Any = None
+        QuorumTask.__init__(self, reactor, request.key, quorum, on_completion, accept, on_answer)
+        # Tells one node's requests from another's on a shared registry.
+        self.owner: Final = owner
+        self._request: Request | None = request
+        self._gives_one: Final = gives_one
 
     def send(self, value: object) -> object:
-        if self._steps is None:
-            awaitable: Any = self
-            self._steps = awaitable.__await__()
-        return self._steps.send(value)
+        """A coroutine's step."""
+        return self._step_as_coroutine()
 
     def throw(self, error: BaseException, *legacy: object) -> object:
-        if self._steps is None:
-            self.cancel()
-            raise error
-        return self._steps.throw(error)
+        """A coroutine's cancellation."""
+        return self._throw_as_coroutine(error)
 
     def close(self) -> None:
-        if self._steps is not None:
-            self._steps.close()
+        """Nothing to do: the request goes on until it ends or is cancelled."""
 
-    def _value(self) -> Any:
-        responses = self._responses()
-        return responses[0] if self._is_call else responses
-
-    def _detach(self) -> None:
-        outgoing = self._outgoing
-        if outgoing is not None and not self._is_decided() and self._code != TIMED_OUT:
-            outgoing.withdrawn = True
-        self._outgoing = None
-        super()._detach()
-
-    def _abort(self) -> None:
+    def abort(self) -> None:
         """Its node is closing."""
         if not self._try_end(SHUTDOWN):
             self.cancel()
+
+    def _value(self) -> object:
+        responses = self._responses()
+        return responses[0] if self._gives_one else responses
+
+    def _detach(self) -> None:
+        request = self._request
+        # The stragglers of a decided request are still sent it, and one that timed out counts as their silence.
+        if request is not None and not self._is_decided() and self._code != TIMED_OUT:
+            request.withdraw()
+        self._request = None
+        QuorumTask._detach(self)

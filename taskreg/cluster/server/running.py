@@ -1,137 +1,399 @@
 # Compiled by mypyc.
-"""A handler that did not end at once: a coroutine, or a function on a thread."""
+"""Calling handlers, and following those that do not end at once. All of it runs on the node's loop.
+
+    admitted --a thread is free, or its asyncio task has its turn--> started --> answered
+         `--it expires, or is shed, while it waits--> forgotten, unrun
+
+Most coroutines end in their first step, so a run gets a timer for its caller's deadline only if it outlasts the turn.
+"""
 
 from __future__ import annotations
 
-from asyncio import CancelledError
+from _thread import get_ident
+from asyncio import AbstractEventLoop, CancelledError, Future, Task, current_task
+from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Final
+from contextvars import Context
+from typing import Final, final
 
-from taskreg.cluster.server.replay import Record
+from taskreg.cluster.batching import Batched, Flusher
+from taskreg.cluster.counts import HandlerCounts
+from taskreg.cluster.limits import Limits
+from taskreg.cluster.names import NS_PER_MS
+from taskreg.cluster.server.answers import Answers
+from taskreg.cluster.server.load import EXPIRED, SHED_REASON, START, Load
+from taskreg.cluster.server.replay import Record, ReplayCache
 from taskreg.cluster.server.replies import Replies
-from taskreg.core.awaitables import as_coroutine
+from taskreg.cluster.tracing import TRACE
+from taskreg.core.bridge import Follower, follow, is_under_way
+from taskreg.core.observer import Span
+from taskreg.core.reactor import Reactor
 from taskreg.core.timers import Entry, tick_after
 from taskreg.wire.message import Message
 
-if TYPE_CHECKING:
-    from taskreg.cluster.server.server import Inbound
-
 # Each resend that joins is answered, up to the latest this many.
 _MOST_JOINED: Final = 64
-_NOT_CALLED: Final = object()
+_get_ident: Final[Callable[[], int]] = get_ident
 
 
+@final
 class Handler:
-    def __init__(self, function: Callable[[Message], object], cancel: bool, thread: bool) -> None:
-        self.function = function
-        self.cancel = cancel
-        self.thread = thread
+    """With `is_async`, calling the function runs none of it, so it can still be left unrun afterwards."""
+
+    def __init__(self, function: Callable[[Message], object], is_async: bool, cancel: bool, thread: bool) -> None:
+        self.function: Final = function
+        self.is_async: Final = is_async
+        self.cancel: Final = cancel
+        self.thread: Final = thread
 
 
-class Run(Entry):
-    """It waits on the registry's heap for the caller's deadline, which is 0 if there is none."""
+@final
+class Runner(Batched):
+    """The handlers in progress. As a `Batched`, it sets the timers of those that have outlasted a turn."""
 
     def __init__(
-        self, inbound: Inbound, handler: Handler, request: Message, replies: Replies, record: Record, deadline: int
+        self,
+        name: str,
+        limits: Limits,
+        reactor: Reactor,
+        loop: AbstractEventLoop,
+        context: Context,
+        counts: HandlerCounts,
+        answers: Answers,
+        cache: ReplayCache,
+        load: Load,
+        flusher: Flusher,
     ) -> None:
-        self._earlier = None
-        self._later = None
-        self.future: Any = None
-        self._inbound = inbound
-        self._handler = handler
-        self._request = request
-        self._callers = [replies]
-        self._record = record
+        Batched.__init__(self, flusher)
+        self.reactor: Final = reactor
+        self.loop: Final = loop
+        self.context: Final = context
+        self.thread: Final = _get_ident()
+        self.answers: Final = answers
+        self.cache: Final = cache
+        self.load: Final = load
+        self._name: Final = name
+        self._counts: Final = counts
+        self._most_runs: Final[int] = limits.handlers
+        self._most_bytes: Final[int] = limits.request_bytes
+        self._threads: Final[int] = limits.threads
+        self._clock: Final[Callable[[], int]] = reactor.now_ns
+        self._runs: Final[dict[Record, Run]] = {}
+        self._new: list[Run] = []
+        self._turn_began = 0
+        # The pool is given only what it can start at once, so that a request can still be taken out of the queue.
+        self._thread_queue: Final[OrderedDict[Run, None]] = OrderedDict()
+        self._busy_threads = 0
+        self._pool: ThreadPoolExecutor | None = None
+        self._watchers: list[Future[None]] = []
+
+    def refusal(self, request: Message) -> str:
+        """Why another handler cannot begin, if it cannot. A request may take half of the bytes that are free."""
+        counts = self._counts
+        if counts.running >= self._most_runs:
+            return "too many handlers are running"
+        if counts.running and request.frame_size * 2 > self._most_bytes - counts.request_bytes:
+            return "its handlers hold too many bytes of requests"
+        return ""
+
+    def run_of(self, record: Record) -> Run | None:
+        return self._runs.get(record)
+
+    def begin(self, handler: Handler, request: Message, replies: Replies, record: Record, deadline: int, now: int) -> int:
+        """Call the handler, or queue it for a thread. Gives the time afterwards."""
+        if deadline:
+            request.set_deadline(deadline, self._clock)
+        # Handlers see the variables of whoever started the node, and not one another's.
+        context = self.context.copy()
+        if request.traceparent:
+            context.run(TRACE.set, (request.traceparent, request.tracestate))
+        span = self._start_span(request, context)
+        result: object = None
+        error: BaseException | None = None
+        if not handler.thread:
+            try:
+                result = context.run(handler.function, request)
+            except (Exception, CancelledError) as raised:
+                error = raised
+        if handler.thread or is_under_way(result):
+            self._add(Run(self, handler, request, replies, record, deadline, context, span), result, now)
+            return self.reactor.now_ns()
+        answer = self.answers.outcome(request, result, error)
+        if span is not None:
+            span.end(error)
+        ended: int = self.reactor.now_ns()
+        self.cache.finish(record, answer, ended)
+        self.answers.send(replies, request, answer)
+        if deadline and ended > deadline:
+            self.load.ended_late(deadline, request.timeout_ms * NS_PER_MS, now, ended)
+            self.answers.report_overdue(request)
+        return ended
+
+    def _start_span(self, request: Message, context: Context) -> Span | None:
+        observer = self.reactor.observer
+        if observer is None:
+            return None
+        span = observer.start("handler", request.action, context, request.traceparent, request.tracestate)
+        span.set("taskreg.node", self._name)
+        span.set("taskreg.caller", request.sender)
+        span.set("taskreg.transaction_id", str(request.transaction_id))
+        return span
+
+    def _add(self, run: Run, result: object, now: int) -> None:
+        self._runs[run.record] = run
+        self._counts.running += 1
+        self._counts.request_bytes += run.request.frame_size
+        if not self._new:
+            self._turn_began = now
+        self._new.append(run)
+        if run.handler.thread:
+            self._thread_queue[run] = None
+            self._fill_threads()
+        else:
+            run.follow(result, now)
+
+    def end_slice(self) -> None:
+        """The server has begun all that it will in this turn, so the flush will come after their first steps."""
+        if self._new:
+            self.flush_soon()
+
+    def flush(self) -> None:
+        new = self._new
+        self._new = []
+        self.load.worked(self.reactor.now_ns() - self._turn_began)
+        for run in new:
+            run.watch_deadline()
+
+    def _fill_threads(self) -> None:
+        while self._thread_queue and self._busy_threads < self._threads:
+            run = self._thread_queue.popitem(last=False)[0]
+            if run.may_start():
+                if self._pool is None:
+                    self._pool = ThreadPoolExecutor(self._threads, f"taskreg-{self._name}")
+                self._busy_threads += 1
+                run.start_on(self._pool)
+
+    def thread_freed(self) -> None:
+        self._busy_threads -= 1
+        self._fill_threads()
+
+    def remove(self, run: Run) -> None:
+        del self._runs[run.record]
+        self._counts.running -= 1
+        self._counts.request_bytes -= run.request.frame_size
+        if run.handler.thread:
+            self._thread_queue.pop(run, None)
+        while self._watchers:
+            watcher = self._watchers.pop()
+            if not watcher.done():
+                watcher.set_result(None)
+
+    def count_expired(self) -> None:
+        self._counts.expired += 1
+
+    def next_end(self) -> Future[None] | None:
+        """Done when a handler ends; None if none is left but the caller of this, which may be closing the node."""
+        task = current_task(self.loop)
+        if all(run.is_in(task) for run in self._runs.values()):
+            return None
+        self._watchers.append(self.loop.create_future())
+        return self._watchers[-1]
+
+    def tasks(self) -> list[Task[object]]:
+        return [task for task in [run.task() for run in self._runs.values()] if task is not None]
+
+    def close(self) -> None:
+        """Cancel every handler but the caller of this. None of them answers any more."""
+        task = current_task(self.loop)
+        for run in list(self._runs.values()):
+            run.abandon(not run.is_in(task))
+        if self._pool is not None:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+@final
+class Run(Entry):
+    """One call of a handler. It waits on the registry's heap for the caller's deadline, which is 0 if there is none."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        handler: Handler,
+        request: Message,
+        replies: Replies,
+        record: Record,
+        deadline: int,
+        context: Context,
+        span: Span | None,
+    ) -> None:
+        Entry.__init__(self)
+        self.handler: Final = handler
+        self.request: Final = request
+        self.record: Final = record
+        self._runner: Final = runner
+        self._callers: Final = [replies]
         self._deadline = deadline
+        self._context: Final = context
+        self._span: Final = span
+        self._follower: Follower | None = None
+        # When it started; -1 while it waits.
+        self._started = -1
+        self._has_thread = False
+        self._has_timer = False
         self._is_reported = False
-        self._has_begun = not handler.thread
-        record.run = self
-        inbound.runs[self] = None
-        inbound.counts.running += 1
-        self._watch_deadline()
-
-    def start(self, awaitable: Any, context: Any) -> None:
-        self.follow(self._inbound.loop.create_task(as_coroutine(awaitable), context=context))
-
-    def follow(self, future: Any) -> None:
-        self.future = future
-        future.add_done_callback(self._ended, context=self._inbound.own_context)
-
-    def call_in_thread(self) -> object:
-        if self._is_late():
-            return _NOT_CALLED
-        self._has_begun = True
-        try:
-            return self._handler.function(self._request)
-        except StopIteration as error:
-            # A future cannot hold one.
-            raise RuntimeError("the handler raised StopIteration") from error
+        self._is_over = False
 
     def join(self, replies: Replies, deadline: int) -> None:
+        """Another copy of the request has come, perhaps with more time."""
         self._callers.append(replies)
         del self._callers[:-_MOST_JOINED]
         self._deadline = max(self._deadline, deadline) if self._deadline and deadline else 0
 
-    def _is_late(self) -> bool:
-        now: int = self._inbound.reactor.now_ns()
-        return 0 < self._deadline <= now
+    def task(self) -> Task[object] | None:
+        return None if self._follower is None else self._follower.task
 
-    def abandon(self) -> None:
-        """Stop counting and watching it. From here on, its end answers nobody."""
-        inbound = self._inbound
-        del inbound.runs[self]
-        inbound.counts.running -= 1
-        with inbound.reactor.lock:
-            inbound.reactor.timers.remove(self)
+    def is_in(self, task: object) -> bool:
+        return task is not None and self.task() is task
 
-    def _ended(self, future: Any) -> None:
-        inbound = self._inbound
-        if self not in inbound.runs:
-            return
-        self.abandon()
-        request = self._request
-        try:
-            result = future.result()
-        except CancelledError:
-            answer = inbound.cancelled(request)
-        except BaseException as error:
-            answer = inbound.answer(request, None, error)
+    def may_start(self) -> bool:
+        """Its turn has come. If it is too late for it, it ends here."""
+        if self._is_over:
+            return False
+        runner = self._runner
+        now: int = runner.reactor.now_ns()
+        verdict = runner.load.verdict(self._deadline, self.request.timeout_ms * NS_PER_MS, now)
+        if verdict == START:
+            self._started = now
+            return True
+        self._leave(TimeoutError(SHED_REASON))
+        runner.cache.discard(self.record)
+        if verdict == EXPIRED:
+            runner.count_expired()
         else:
-            if result is _NOT_CALLED:
-                inbound.counts.expired += 1
-                inbound.cache.discard(self._record)
-                return
-            answer = inbound.answer(request, result, None)
-        self.future = None
-        if not self._is_reported and self._is_late():
-            inbound.report_overdue(request)
-        inbound.conclude(self._record, request, answer, self._callers)
+            self._send(runner.answers.overloaded(self.request, SHED_REASON))
+        return False
 
-    def _watch_deadline(self) -> None:
-        reactor = self._inbound.reactor
-        if self._deadline:
+    def start_on(self, pool: ThreadPoolExecutor) -> None:
+        self._has_thread = True
+        try:
+            future = self._runner.loop.run_in_executor(pool, self._call_in_thread)
+        except RuntimeError as no_thread:
+            self._ended(None, no_thread)
+        else:
+            self.follow(future, self._started)
+
+    def _call_in_thread(self) -> object:
+        if self._is_over:
+            return None
+        try:
+            return self._context.run(self.handler.function, self.request)
+        except StopIteration as error:
+            # A future cannot hold one.
+            raise RuntimeError("the handler raised StopIteration") from error
+
+    def follow(self, result: object, now: int) -> None:
+        runner = self._runner
+        if self.handler.is_async:
+            follower = follow(runner.reactor, result, runner.loop, self._context, self._ended, True, self.may_start)
+        else:
+            self._started = now
+            # A context cannot be entered twice at once, and the handler's thread may be in it.
+            follower = follow(runner.reactor, result, runner.loop, self._context.copy(), self._ended, True)
+        if not self._is_over:
+            self._follower = follower
+
+    def _ended(self, result: object, error: BaseException | None) -> None:
+        runner = self._runner
+        if _get_ident() != runner.thread:
+            with suppress(RuntimeError):
+                runner.loop.call_soon_threadsafe(self._ended, result, error, context=runner.context)
+            return
+        if self._is_over:
+            return
+        had_thread = self._has_thread
+        self._has_thread = False
+        if had_thread and is_under_way(result):
+            self.follow(result, self._started)
+        else:
+            self._answer(result, error)
+        if had_thread:
+            runner.thread_freed()
+
+    def _answer(self, result: object, error: BaseException | None) -> None:
+        runner = self._runner
+        request = self.request
+        self._leave(error)
+        if isinstance(error, CancelledError):
+            answer = runner.answers.failed(request, "the handler was cancelled")
+        else:
+            answer = runner.answers.outcome(request, result, error)
+        now: int = runner.reactor.now_ns()
+        runner.cache.finish(self.record, answer, now)
+        if self._deadline and now >= self._deadline:
+            self._report_overdue(now)
+        self._send(answer)
+
+    def _send(self, answer: bytes) -> None:
+        for replies in self._callers:
+            self._runner.answers.send(replies, self.request, answer)
+            replies.flush_soon()
+
+    def _leave(self, error: BaseException | None) -> None:
+        runner = self._runner
+        self._is_over = True
+        self._follower = None
+        runner.remove(self)
+        if self._has_timer:
+            with runner.reactor.lock:
+                runner.reactor.disarm(self)
+        if self._span is not None:
+            self._span.end(error)
+
+    def abandon(self, cancel: bool) -> None:
+        """The node is closing."""
+        follower = self._follower
+        if not self._is_over:
+            self._leave(CancelledError())
+        if cancel and follower is not None:
+            follower.cancel()
+
+    def _report_overdue(self, now: int) -> None:
+        if not self._is_reported:
+            self._is_reported = True
+            self._runner.load.ended_late(self._deadline, self.request.timeout_ms * NS_PER_MS, self._started, now)
+            self._runner.answers.report_overdue(self.request)
+
+    def watch_deadline(self) -> None:
+        if self._deadline and not self._is_over:
+            reactor = self._runner.reactor
+            self._has_timer = True
             with reactor.lock:
                 reactor.arm(self, tick_after(self._deadline, 1))
-            if reactor.attention:
-                reactor.attend()
+            reactor.attend()
 
     def _expire(self) -> bool:
         return True
 
+    def _shut_down(self) -> bool:
+        return False
+
     def _run(self) -> None:
         # Timers may fire on another thread, or after the loop has closed.
         with suppress(RuntimeError):
-            self._inbound.loop.call_soon_threadsafe(self._deadline_came)
+            self._runner.loop.call_soon_threadsafe(self._deadline_came, context=self._runner.context)
 
     def _deadline_came(self) -> None:
-        if self not in self._inbound.runs:
+        now: int = self._runner.reactor.now_ns()
+        if self._is_over or not self._deadline:
             return
-        if not self._is_late():
+        if now < self._deadline:
             # A resend brought more time.
-            self._watch_deadline()
-        elif self._has_begun:
-            self._is_reported = True
-            self._inbound.report_overdue(self._request)
-            if self._handler.cancel:
-                self.future.cancel()
+            self.watch_deadline()
+        elif self._started < 0:
+            self.may_start()
+        else:
+            self._report_overdue(now)
+            if self.handler.cancel and self._follower is not None:
+                self._follower.cancel()

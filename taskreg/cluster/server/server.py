@@ -1,259 +1,284 @@
 # Compiled by mypyc.
-"""The serving side of a running node: from a request's frame to its answer. All of it runs on the node's loop."""
+"""The answering side of a running node: which requests are served, and in what order. It runs on the node's loop.
+
+Every transport hands its frames to `submit`. They are served at once, unless handlers have kept the loop for a whole
+slice; then they wait, and callers take turns. Each request meets the same checks in the same order: it is for this
+node, its action is known, it has not run already, its caller still waits, and there is room for it.
+"""
 
 from __future__ import annotations
 
-import logging
-from asyncio import CancelledError
-from contextvars import Context, copy_context
-from typing import Any, Final
+from asyncio import AbstractEventLoop
+from collections import OrderedDict
+from collections.abc import Callable
+from contextvars import Context
+from typing import Final, final
 
-from taskreg.cluster.client.client import TRACEPARENT
-from taskreg.cluster.client.request import NS_PER_MS, REQUEST
+from taskreg.cluster.batching import Flusher
 from taskreg.cluster.counts import HandlerCounts
-from taskreg.cluster.errors import MessageTooLarge, Refuse
-from taskreg.cluster.names import LONGEST_NAME, PING, PING_ID, RELEASE
+from taskreg.cluster.limits import Limits
+from taskreg.cluster.names import FAILED, NS_PER_MS, OK, PING, RELEASE, UNKNOWN_ACTION
+from taskreg.cluster.server.answers import Answers
+from taskreg.cluster.server.buffers import Buffers
+from taskreg.cluster.server.load import EXPIRED, SHED, SHED_REASON, Load
 from taskreg.cluster.server.replay import Record, ReplayCache
-from taskreg.cluster.server.replies import Replies
-from taskreg.cluster.server.running import Handler, Run
+from taskreg.cluster.server.replies import Batch, Caller, Replies
+from taskreg.cluster.server.running import Handler, Runner
 from taskreg.common.text import plain
-from taskreg.core.awaitables import is_awaitable
 from taskreg.core.reactor import Reactor
 from taskreg.errors import ProtocolError
-from taskreg.wire.codec import encode
 from taskreg.wire.message import Message, decode
-from taskreg.wire.payload import pack
 
-OK: Final = 0
-REFUSED: Final = 1
-FAILED: Final = 2
-OVERLOADED: Final = 3
-UNKNOWN_ACTION: Final = 4
-
-# How long one caller's requests may keep the loop.
+# How long requests may keep the loop before it has a turn for anything else.
 _SLICE_NS: Final = 5_000_000
 # How long the answer to a request with no deadline is kept.
 _UNLIMITED_KEEP_NS: Final = 60_000_000_000
-# A resend made just in time may travel for longer than the first copy did.
-_GRACE_NS: Final = 1_000_000_000
-# Smaller answers are bounded by the number of handlers.
-_LARGE_ANSWER: Final = 4096
-
-_log: Final = logging.getLogger("taskreg.cluster")
+# What a waiting message costs beyond its frame.
+_MESSAGE_COST: Final = 512
+# A broker does not say when a caller has gone, so callers are remembered by generations of at most this many.
+_MOST_CALLERS: Final = 4096
 
 
-class Inbound:
-    def __init__(self, session: Any, reactor: Reactor, counts: HandlerCounts) -> None:
-        self.reactor = reactor
-        self.loop = session.loop
-        self.counts = counts
-        self.name: str = session.name
-        self.frame_limit: int = session.limits.frame_bytes
-        self.cache = ReplayCache(session.limits.replay_bytes, counts)
-        self.runs: dict[Run, None] = {}
-        self.is_accepting = True
-        self.pong = encode(PING_ID, 0, OK, self.name, PING, b"", 0, "", True)
-        self._handlers: dict[str, Handler] = session.handlers
-        self._offload = session.offload
-        self._most_runs: int = session.limits.handlers
-        self._queue_limit: int = session.limits.queue_bytes
-        # Handlers see the variables of whoever started the node, and not one another's.
-        self._context: Any = copy_context()
-        self._context.run(TRACEPARENT.set, "")
-        self.own_context = Context()
-        self._dirty: list[Replies] = []
-        self._scope_sender = ""
-        self._scope_action = ""
-        self._scope = b"\n\n"
+@final
+class Server:
+    def __init__(
+        self,
+        name: str,
+        cluster: str,
+        handlers: dict[str, Handler],
+        limits: Limits,
+        reactor: Reactor,
+        loop: AbstractEventLoop,
+        context: Context,
+        counts: HandlerCounts,
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self._name: Final = name
+        self._cluster: Final = cluster
+        self._handlers: Final = handlers
+        self._reactor: Final = reactor
+        self._loop: Final = loop
+        self._context: Final = context
+        self._counts: Final = counts
+        self._flusher: Final = Flusher(loop, context)
+        self._ticked_at: int = reactor.now_ns()
+        self._load: Final = Load(self._ticked_at)
+        self._cache: Final = ReplayCache(limits.replay_bytes, counts)
+        self.buffers: Final = Buffers(limits.buffer_bytes, counts)
+        self.answers: Final = Answers(name, cluster, limits, counts, self.buffers, on_failure)
+        self.runner: Final = Runner(
+            name, limits, reactor, loop, context, counts, self.answers, self._cache, self._load, self._flusher
+        )
+        self._callers: dict[object, Caller] = {}
+        self._earlier_callers: dict[object, Caller] = {}
+        # The callers that have requests waiting, in the order of their turns.
+        self._waiting: Final[OrderedDict[Caller, None]] = OrderedDict()
+        self._slice_left = _SLICE_NS
+        self._is_turn_due = False
+        self._saw_unstamped = False
+        self._is_accepting = True
+        self._is_closed = False
 
-    def receive(self, frames: list[bytes], replies: Replies, arrived: int) -> list[bytes]:
-        """Serve frames for a while, and return those that must wait. `ProtocolError` at the first bad one."""
-        now: int = self.reactor.now_ns()
-        stop = now + _SLICE_NS
-        self.cache.expire(now)
-        served = 0
+    # What transports call.
+
+    def new_caller(self, names: frozenset[str] | None, on_drained: Callable[[], None] | None) -> Caller:
+        """For a connection. `names` are those that it has proved, if it must."""
+        return Caller(self._flusher, names, on_drained)
+
+    def caller_for(self, key: object) -> Caller:
+        """For a transport without connections, where `key` stands for one calling process."""
+        caller = self._callers.get(key)
+        if caller is None:
+            if len(self._callers) >= _MOST_CALLERS:
+                self._earlier_callers = self._callers
+                self._callers = {}
+            caller = self._callers[key] = self._earlier_callers.get(key) or self.new_caller(None, None)
+        return caller
+
+    def submit(self, frames: list[bytes], replies: Replies) -> None:
+        """Take frames that have just arrived. `ProtocolError` at the first bad one; those before it are taken."""
+        if self._is_closed:
+            return
+        arrived: int = self._reactor.now_ns()
+        caller = replies.caller
+        messages: list[Message] = []
+        size = latest = 0
         try:
             for frame in frames:
-                if now > stop or replies.congested:
-                    break
-                served += 1
                 message = decode(frame)
-                if replies.names is not None and message.sender.lower() not in replies.names:
+                if caller.names is not None and message.sender.lower() not in caller.names:
                     raise ProtocolError(f"its certificate does not name the sender {plain(message.sender)!r}")
-                if message._kind == REQUEST:
-                    now = self._serve(message, replies, arrived, now)
+                messages.append(message)
+                size += len(frame) + _MESSAGE_COST
+                latest = max(latest, message.sent_us)
+        finally:
+            # The latest has waited least, and shows how long the others have.
+            if latest:
+                caller.clock.observe(latest, arrived, self._load.epoch)
+            if messages:
+                self._take(Batch(messages, replies, arrived, size))
+
+    def resume(self, caller: Caller) -> None:
+        """A congested caller reads its replies again, or has gone."""
+        caller.set_congested(False)
+        self._queue_turn(caller)
+
+    def note_backlog(self) -> None:
+        """Requests are waiting in a queue of the transport's own, so their delay is not the path's usual one."""
+        self._load.note_backlog()
+
+    def report_junk(self, origin: str, error: BaseException) -> None:
+        self.answers.report_junk(origin, error)
+
+    # What the session calls.
+
+    def tick(self, interval: int) -> None:
+        now: int = self._reactor.now_ns()
+        # Only a request with a sending time is known for a stale copy once its record has gone. While others may
+        # be waiting unread, records stay. And a whole tick must pass, in which what a stall held up is read.
+        if self._load.tick(now, interval) or not self._saw_unstamped:
+            self._cache.expire(self._ticked_at)
+            self._ticked_at = now
+            self._saw_unstamped = False
+
+    def stop_accepting(self) -> None:
+        self._is_accepting = False
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._flusher.flush()
+        self._waiting.clear()
+        self.runner.close()
+        self._cache.clear()
+        self.buffers.close()
+
+    # Taking turns.
+
+    def _take(self, batch: Batch) -> None:
+        caller = batch.replies.caller
+        if not self._waiting and not caller.queued_bytes:
+            self._serve_batch(batch, "")
+        if batch.is_done() or self._is_closed:
+            return
+        # A caller may queue as much as is still free, which leaves room for the next.
+        if caller.queued_bytes and caller.queued_bytes + batch.size > self.buffers.free() or self.buffers.free() <= 0:
+            self._serve_batch(batch, "too many requests are waiting")
+            return
+        caller.push(batch)
+        self.buffers.change(batch.size)
+        self._queue_turn(caller)
+
+    def _queue_turn(self, caller: Caller) -> None:
+        if caller.queued_bytes and not caller.is_congested:
+            self._waiting[caller] = None
+        if self._waiting and not self._is_turn_due:
+            self._is_turn_due = True
+            self._loop.call_soon(self._take_turn, context=self._context)
+
+    def _take_turn(self) -> None:
+        self._is_turn_due = False
+        self._slice_left = _SLICE_NS
+        while self._waiting and self._slice_left > 0 and not self._is_closed:
+            caller = self._waiting.popitem(last=False)[0]
+            batch = caller.first()
+            try:
+                self._serve_batch(batch, "")
+            finally:
+                if batch.is_done():
+                    self.buffers.change(-batch.size)
+                    caller.pop()
+                self._queue_turn(caller)
+
+    def _serve_batch(self, batch: Batch, refusal: str) -> None:
+        """Serve what the slice has time for; or, with a `refusal`, all of it without starting anything."""
+        replies = batch.replies
+        began: int = self._reactor.now_ns()
+        stop = began + self._slice_left
+        now = began
+        try:
+            while not batch.is_done() and not self._is_closed:
+                if not refusal and (now >= stop or replies.caller.is_congested):
+                    break
+                message = batch.take()
+                if message.is_request:
+                    now = self._serve(message, replies, batch.arrived, now, refusal)
                 elif message.is_response and message.action.startswith(RELEASE):
                     self._release(message)
         finally:
+            self._slice_left -= now - began
+            self._load.worked(now - began)
+            self.runner.end_slice()
             replies.flush()
-        return frames[served:]
 
-    def _key(self, sender: str, action: str, raw_id: bytes) -> bytes:
-        if sender != self._scope_sender or action != self._scope_action:
-            self._scope_sender = sender
-            self._scope_action = action
-            self._scope = f"{action}\n{sender}\n".encode()
-        return self._scope + raw_id
+    # One message.
 
     def _release(self, message: Message) -> None:
         action = message.action[len(RELEASE) :]
-        ids = message.payload
-        if action in self._handlers:
+        if action in self._handlers and self._is_for_us(message):
+            scope = self._cache.scope(message.sender, action)
+            ids = message.payload
             for at in range(0, len(ids) - 15, 16):
-                self.cache.release(self._key(message.sender, action, ids[at : at + 16]))
+                self._cache.release(scope, ids[at : at + 16])
 
-    def _serve(self, request: Message, replies: Replies, arrived: int, now: int) -> int:
-        """Returns the time afterwards."""
-        counts = self.counts
+    def _is_for_us(self, message: Message) -> bool:
+        """A caller of release 0.1, or a plain one, names no recipient."""
+        return (message.recipient == self._name or not message.recipient) and (
+            message.cluster == self._cluster or not message.cluster
+        )
+
+    def _serve(self, request: Message, replies: Replies, arrived: int, now: int, refusal: str) -> int:
+        """Gives the time afterwards."""
+        answers = self.answers
+        if not self._is_for_us(request):
+            replies.add(answers.misaddressed(request))
+            return now
         handler = self._handlers.get(request.action)
         if handler is None:
             if request.action == PING:
-                replies.add(self._frame(request, OK, b"", ""))
+                replies.add(answers.frame(request, OK, b"", ""))
             else:
-                counts.unknown_action += 1
-                replies.add(self._verdict(request, UNKNOWN_ACTION, f"unknown action {plain(request.action)}"))
+                self._counts.unknown_action += 1
+                replies.add(answers.verdict(request, UNKNOWN_ACTION, f"unknown action {plain(request.action)}"))
             return now
+
+        if not request.sent_us:
+            self._saw_unstamped = True
         allowed = request.timeout_ms * NS_PER_MS
-        deadline = arrived + allowed if allowed else 0
-        expires = deadline + _GRACE_NS if allowed else arrived + _UNLIMITED_KEEP_NS
-        key = self._key(request.sender, request.action, request.raw_id)
-        record = self.cache.records.get(key)
-        if record is not None:
-            counts.replayed += 1
-            record.expires = max(record.expires, expires)
-            if record.answer:
-                self._send(replies, request, record.answer)
-            else:
-                record.run.join(replies, deadline)
-        elif self.cache.was_released(key):
-            counts.replayed += 1
-            replies.add(self._verdict(request, FAILED, "it ran before, and the caller released its answer"))
-        elif deadline and now >= deadline:
-            counts.expired += 1
-        elif self.cache.is_full():
-            self._turn_away(request, replies, "the replay cache is full")
-        elif counts.running >= self._most_runs:
-            self._turn_away(request, replies, "too many handlers are running")
-        elif not self.is_accepting:
-            self._turn_away(request, replies, "the node is closing")
-        else:
-            return self._begin(handler, request, replies, self.cache.begin(key, expires), deadline, now)
-        return now
-
-    def _turn_away(self, request: Message, replies: Replies, reason: str) -> None:
-        self.counts.overloaded += 1
-        replies.add(self._verdict(request, OVERLOADED, f"overloaded: {reason}"))
-
-    def _begin(
-        self, handler: Handler, request: Message, replies: Replies, record: Record, deadline: int, now: int
-    ) -> int:
-        context = self._context.copy()
-        if request.traceparent:
-            context.run(TRACEPARENT.set, request.traceparent)
-        if handler.thread:
-            run = Run(self, handler, request, replies, record, deadline)
-            run.follow(self._offload(context.run, run.call_in_thread))
+        deadline = replies.caller.clock.undelayed(request.sent_us, arrived) + allowed if allowed else 0
+        keep_until = deadline or arrived + _UNLIMITED_KEEP_NS
+        scope = self._cache.scope(request.sender, request.action)
+        record = scope.records.get(request.raw_id)
+        if record is not None or scope.was_released(request.raw_id):
+            self._repeat(request, replies, record, deadline, keep_until)
             return now
-        try:
-            result = context.run(handler.function, request)
-        except (Exception, CancelledError) as error:
-            answer = self.answer(request, None, error)
+
+        verdict = self._load.verdict(deadline, allowed, now)
+        if verdict == EXPIRED:
+            self._counts.expired += 1
+            return now
+        if verdict == SHED:
+            refusal = SHED_REASON
+        elif not self._is_accepting:
+            refusal = "the node is closing"
+        elif not refusal:
+            refusal = self.runner.refusal(request) if self._cache.make_room(scope) else "the replay cache is full"
+        if refusal:
+            replies.add(answers.overloaded(request, refusal))
+            return now
+        record = self._cache.begin(scope, request.raw_id, keep_until)
+        return self.runner.begin(handler, request, replies, record, deadline, now)
+
+    def _repeat(self, request: Message, replies: Replies, record: Record | None, deadline: int, keep_until: int) -> None:
+        """Answer a copy of a request that has been admitted before."""
+        self._counts.replayed += 1
+        if record is None:
+            replies.add(self.answers.verdict(request, FAILED, "it ran before, and the caller released its answer"))
+            return
+        self._cache.keep(record, keep_until)
+        run = self.runner.run_of(record)
+        if run is not None:
+            run.join(replies, deadline)
+        elif record.answer:
+            self.answers.send(replies, request, record.answer)
         else:
-            if is_awaitable(result):
-                Run(self, handler, request, replies, record, deadline).start(result, context)
-                return now
-            answer = self.answer(request, result, None)
-        self.cache.finish(record, answer)
-        self._send(replies, request, answer)
-        now = self.reactor.now_ns()
-        if deadline and now > deadline:
-            self.report_overdue(request)
-        return now
-
-    def conclude(self, record: Record, request: Message, answer: bytes, callers: list[Replies]) -> None:
-        """Send the answer of a handler that did not end at once."""
-        self.cache.finish(record, answer)
-        for replies in callers:
-            self._send(replies, request, answer)
-            if not replies.is_dirty:
-                replies.is_dirty = True
-                if not self._dirty:
-                    self.loop.call_soon(self.flush, context=self.own_context)
-                self._dirty.append(replies)
-
-    def flush(self) -> None:
-        dirty = self._dirty
-        self._dirty = []
-        for replies in dirty:
-            replies.is_dirty = False
-            replies.flush()
-
-    def _send(self, replies: Replies, request: Message, answer: bytes) -> None:
-        if len(answer) > _LARGE_ANSWER and replies.backlog() > self._queue_limit:
-            self._turn_away(request, replies, "it ran, but the reply queue is full")
-        else:
-            replies.add(answer)
-
-    def answer(self, request: Message, result: object, error: BaseException | None) -> bytes:
-        """The frame for what a handler returned or raised."""
-        if error is None or isinstance(error, Refuse):
-            try:
-                return self._chosen_answer(request, result, error)
-            except Exception as unsendable:
-                error = unsendable
-                words = str(error) if isinstance(error, MessageTooLarge) else "the reply could not be encoded"
-        else:
-            # Its message may hold what the caller should not see.
-            words = f"the handler raised {type(error).__name__}"
-        self.counts.failed += 1
-        _log.error("node %s: %s failed", self.name, _describe(request), exc_info=error)
-        return self._verdict(request, FAILED, words)
-
-    def cancelled(self, request: Message) -> bytes:
-        self.counts.failed += 1
-        return self._verdict(request, FAILED, "the handler was cancelled")
-
-    def _chosen_answer(self, request: Message, result: object, refusal: Any) -> bytes:
-        status = OK
-        reason = ""
-        if refusal is not None:
-            status = REFUSED
-            if refusal.body is not None:
-                reason = "\n" + refusal.reason
-            payload = pack(refusal.reason if refusal.body is None else refusal.body)
-        elif isinstance(result, Message):
-            status = result._status
-            payload = result.payload
-        else:
-            payload = pack(result)
-        frame = self._frame(request, status, payload, reason)
-        if len(frame) - 4 > self.frame_limit:
-            raise MessageTooLarge(f"a reply of {len(frame) - 4} bytes is too large: the limit is {self.frame_limit}")
-        if status == OK:
-            self.counts.ok += 1
-        else:
-            self.counts.refused += 1
-        return frame
-
-    def _verdict(self, request: Message, status: int, words: str) -> bytes:
-        return self._frame(request, status, pack(words), "")
-
-    def _frame(self, request: Message, status: int, payload: bytes, reason: str) -> bytes:
-        # What is echoed is bounded, so that a verdict always fits in a frame.
-        action = request.action if len(request.action) <= LONGEST_NAME else ""
-        trace = request.traceparent if len(request.traceparent) <= LONGEST_NAME else ""
-        return encode(
-            request.raw_id, 0, status, self.name, action + reason if reason else action, payload, 0, trace, True
-        )
-
-    def report_overdue(self, request: Message) -> None:
-        self.counts.overdue += 1
-        _log.warning("node %s: %s outlived its caller's %s ms", self.name, _describe(request), request.timeout_ms)
-
-    def report_junk(self, origin: str, error: BaseException) -> None:
-        self.counts.malformed += 1
-        _log.warning("node %s: rejected what %s sent: %s", self.name, origin, error)
-
-
-def _describe(request: Message) -> str:
-    return f"the handler of {request.action} for {plain(request.sender) or 'a caller'} ({request.transaction_id})"
+            replies.add(self.answers.verdict(request, FAILED, "it ran before, and there was no room to keep its answer"))

@@ -1,52 +1,21 @@
-"""What a node needs from a way to reach its peers. Everything here is called on the node's loop."""
+"""What a node needs from a way to reach its peers.
+
+A `Transport` holds settings. For each run of a node it makes an `Attachment`, which hands the frames that arrive to
+the session's server, and makes a `Link` to each peer. Queues, deadlines and the replay cache are the node's, so a
+transport only moves frames and says when it cannot.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 from urllib.parse import SplitResult, urlsplit
 
-if TYPE_CHECKING:
-    from taskreg.cluster.client.peer import Peer
-    from taskreg.cluster.session import Session
-    from taskreg.core.driver import Driver
+from taskreg.cluster.client.link import Link
+from taskreg.cluster.session import Attachment, Session
+from taskreg.core.driver import Driver
+from taskreg.wire.message import Message
 
-
-class Link:
-    """Carries requests to one peer and replies back. It keeps `peer.ready` true while it can write at once."""
-
-    def write(self, data: bytes) -> None:
-        """Send size-prefixed frames."""
-        raise NotImplementedError
-
-    def demand(self) -> None:
-        """Requests are waiting, and the link is not ready."""
-
-    def tick(self) -> None:
-        """A second has passed."""
-
-    def close(self) -> None:
-        """The peer was removed, or the node is closing."""
-
-
-class Attachment:
-    """A transport's part in one run of one node."""
-
-    url: str | None = None
-
-    async def open(self) -> None:
-        """Begin to take requests."""
-
-    def link(self, peer: Peer) -> Link:
-        raise NotImplementedError
-
-    def tick(self) -> None:
-        """A second has passed."""
-
-    def close(self) -> None:
-        """Take no more requests, and begin to let go of everything."""
-
-    async def wait_closed(self) -> None:
-        """Finish closing, without waiting for anybody else."""
+__all__ = ["Attachment", "Link", "Transport", "split_url"]
 
 
 class Transport:
@@ -62,6 +31,13 @@ class Transport:
     def peer_url(self, name: str, url: str | None) -> str:
         """Check a peer's address."""
         return ""
+
+    def wrap_handler(self, node_name: str, function: Callable[[Message], object]) -> Callable[[Message], object]:
+        """What is called in a handler's place. A simulation charges a slow node's time here."""
+        return function
+
+    def enter_context(self, node_name: str) -> None:
+        """Called in the context from which all that a starting node runs will descend."""
 
     def attach(self, session: Session) -> Attachment:
         raise NotImplementedError

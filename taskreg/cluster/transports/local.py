@@ -1,43 +1,49 @@
-"""The link from a node to itself, which needs no socket."""
+"""The link from a node to itself. It needs no socket, but its requests meet the same checks as any other's."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from asyncio import AbstractEventLoop
+from contextvars import Context
 
+from taskreg.cluster.client.link import Link
 from taskreg.cluster.client.peer import Peer
 from taskreg.cluster.server.replies import Replies
-from taskreg.cluster.transports.base import Link
+from taskreg.cluster.server.server import Server
 from taskreg.wire.codec import MAX_MESSAGE_SIZE
 from taskreg.wire.framing import FrameReader
 
-if TYPE_CHECKING:
-    from taskreg.cluster.session import Session
+_BATCH_BYTES = 128 * 1024
 
 
 class LocalLink(Link):
-    def __init__(self, session: Session, peer: Peer) -> None:
-        self._session = session
+    def __init__(self, peer: Peer, server: Server, loop: AbstractEventLoop, context: Context) -> None:
         self._peer = peer
+        self._server = server
+        self._loop = loop
+        self._context = context
         self._split = FrameReader(MAX_MESSAGE_SIZE).feed
-        self._replies = Replies(self._take_replies, int, session.outbound.batch_limit)
-        peer.ready = peer.counts.up = True
+        self._caller = server.new_caller(None, self._take_more)
+        self._replies = Replies(self._caller, self._take_replies, int, _BATCH_BYTES)
+        self._is_closed = False
+        peer.set_up(True)
+        peer.resume()
 
-    def write(self, data: bytes) -> None:
+    def write(self, parts: list[bytes]) -> None:
         # On the next turn, so that a slow handler does not hold up what is being written to the other peers.
-        self._peer.ready = False
-        self._serve_soon(self._split(data), self._session.reactor.now_ns())
+        self._peer.pause()
+        self._loop.call_soon(self._submit, b"".join(parts), context=self._context)
 
-    def _serve_soon(self, frames: list[bytes], arrived: int) -> None:
-        self._session.loop.call_soon(self._serve, frames, arrived)
+    def close(self) -> None:
+        self._is_closed = True
 
-    def _serve(self, frames: list[bytes], arrived: int) -> None:
-        if self._session.is_closed:
-            return
-        if rest := self._session.inbound.receive(frames, self._replies, arrived):
-            self._serve_soon(rest, arrived)
-        else:
-            self._peer.ready = True
-            self._peer.flush()
+    def _submit(self, data: bytes) -> None:
+        self._server.submit(self._split(data), self._replies)
+        if not self._caller.queued_bytes:
+            self._take_more()
+
+    def _take_more(self) -> None:
+        if not self._is_closed:
+            self._peer.resume()
 
     def _take_replies(self, data: bytes) -> None:
         self._peer.receive(self._split(data))

@@ -1,4 +1,4 @@
-"""The TCP connection to one peer, dialed again whenever it is lost."""
+"""The caller's end of a TCP connection: the link to one peer, dialed again whenever it is lost."""
 
 from __future__ import annotations
 
@@ -6,124 +6,116 @@ import asyncio
 import logging
 import os
 import ssl
-from contextvars import Context
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 from taskreg.cluster.client.peer import Peer
+from taskreg.cluster.session import Session
 from taskreg.cluster.transports.base import Link, split_url
 from taskreg.cluster.transports.redial import Redial
-from taskreg.cluster.transports.tls import proved_names
+from taskreg.cluster.transports.tls import Tls, proved_names
 from taskreg.errors import ProtocolError
 from taskreg.wire.framing import FrameReader
-
-if TYPE_CHECKING:
-    from taskreg.cluster.transports.tcp import TcpAttachment
 
 _log = logging.getLogger("taskreg.cluster")
 
 
-class DialedLink(Link):
-    def __init__(self, attachment: TcpAttachment, peer: Peer) -> None:
-        self.attachment = attachment
-        self.session = attachment.session
-        self.peer = peer
-        self.redial = Redial()
-        self.connection: Connection | None = None
+class TcpLink(Link):
+    """`streams` is where its connections are listed while they last, for the node to close."""
+
+    def __init__(self, session: Session, peer: Peer, tls: Tls | None, streams: set[asyncio.Transport]) -> None:
+        self._session = session
+        self._peer = peer
+        self._tls = tls
+        self._streams = streams
+        self._redial = Redial()
+        self._connection: Dialed | None = None
         self._is_closed = False
         self._last_complaint = ""
-        # A frozen process still accepts connections, and TLS 1.3 rejects a caller only after the handshake.
-        self._needs_proof = attachment.tls is not None
-        self._dialer = self.session.loop.create_task(self._keep_dialing(), context=Context())
-        attachment.dialers.add(self._dialer)
-        self._dialer.add_done_callback(attachment.dialers.discard)
+        self.dialer = session.loop.create_task(self._keep_dialing(), context=session.context.copy())
 
-    def write(self, data: bytes) -> None:
-        assert self.connection is not None
-        if self.connection.stream.is_closing():
-            self.peer.ready = False
+    def write(self, parts: list[bytes]) -> None:
+        assert self._connection is not None
+        stream = self._connection.stream
+        if stream.is_closing():
+            self._peer.pause()
         else:
-            self.connection.stream.write(data)
+            stream.writelines(parts)
 
     def demand(self) -> None:
-        self.redial.demand()
+        self._redial.demand()
 
     def tick(self) -> None:
-        if self.connection is not None and self.peer.is_silent():
-            self._needs_proof = True
-            self.connection.drop(ConnectionError(f"no answer to pings for {self.session.limits.silence} s"))
+        if self._connection is not None and self._peer.is_silent():
+            self._connection.drop(TimeoutError(f"no answer to pings for {self._session.limits.silence} s"))
 
     def close(self) -> None:
         self._is_closed = True
-        self._dialer.cancel()
-        connection, self.connection = self.connection, None
-        if connection is None or connection.stream.is_closing():
-            return
-        if self.session.is_closed:
-            connection.stream.close()
-        else:
-            connection.stream.abort()
+        self.dialer.cancel()
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close(gently=self._session.is_closed)
 
     async def _keep_dialing(self) -> None:
-        peer = self.peer
-        outbound = self.session.outbound
+        peer = self._peer
+        client = self._session.client
         while not self._is_closed:
             # What is queued during a dial that fails gets a dial of its own: the peer may have come up meanwhile.
-            stamp = outbound.stamp
+            stamp = client.stamp
             try:
                 connection = await self._dial()
-            except (OSError, ValueError) as failure:
-                error = self.explain(failure)
+            except (OSError, ValueError) as error:
+                failure: Exception = error
             else:
                 self._use(connection)
-                error = await connection.ended
-                self.connection = None
-                stamp = outbound.stamp
-            peer.ready = False
-            peer.set_up(False)
-            peer.lose(error, stamp)
-            await self.redial.pause()
+                failure = await connection.ended
+                self._connection = None
+                stamp = client.stamp
+                if connection.was_answered:
+                    self._redial.succeeded()
+            peer.pause()
+            if isinstance(failure, TimeoutError):
+                peer.presume_frozen(self._explain(failure))
+            else:
+                peer.set_up(False)
+                peer.lose(self._explain(failure), stamp)
+            await self._redial.pause()
 
-    async def _dial(self) -> Connection:
-        tls = self.attachment.tls
-        parts = split_url(self.peer.url, ("tcp",), "url")
-        secure: dict[str, Any] = {} if tls is None else {"ssl": tls.for_dialing(), "server_hostname": self.peer.name}
-        async with asyncio.timeout(self.session.limits.silence):
-            stream, connection = await self.session.loop.create_connection(
-                lambda: Connection(self), parts.hostname or "", parts.port or 0, **secure
+    async def _dial(self) -> Dialed:
+        tls, name = self._tls, self._peer.name
+        parts = split_url(self._peer.url, ("tcp",), "url")
+        secure: dict[str, Any] = {} if tls is None else {"ssl": tls.for_dialing(), "server_hostname": name}
+        async with asyncio.timeout(self._session.limits.silence):
+            stream, connection = await self._session.loop.create_connection(
+                lambda: Dialed(self._session, self._peer, self._streams), parts.hostname or "", parts.port or 0, **secure
             )
-        if tls is not None and self.peer.name.lower() not in proved_names(stream.get_extra_info("peercert")):
+        if tls is not None and name.lower() not in proved_names(stream.get_extra_info("peercert")):
             stream.abort()
-            raise ssl.CertificateError(1, f"the certificate does not name {self.peer.name}")
+            raise ssl.CertificateError(1, f"the certificate does not name {name}")
         # Dialing a free loopback port can be given that very port, and would then keep it from the peer.
         if stream.get_extra_info("sockname") == stream.get_extra_info("peername"):
             stream.abort()
             raise ConnectionRefusedError("nothing listens there")
         return connection
 
-    def _use(self, connection: Connection) -> None:
-        self.connection = connection
-        peer = self.peer
-        peer.quiet = 0
-        peer.ready = True
-        if self._needs_proof:
+    def _use(self, connection: Dialed) -> None:
+        self._connection = connection
+        peer = self._peer
+        connection.begin()
+        # A frozen process still accepts connections, and TLS 1.3 rejects a caller only after the handshake.
+        needs_proof = self._tls is not None or peer.is_in_doubt()
+        if needs_proof:
             peer.ping()
         peer.flush()
-        if not self._needs_proof:
+        if not needs_proof:
             peer.set_up(True)
 
-    def heard(self) -> None:
-        self.redial.succeeded()
-        self._needs_proof = self.attachment.tls is not None
-        self.peer.set_up(True)
-
-    def explain(self, failure: Exception) -> ConnectionError:
+    def _explain(self, failure: Exception) -> ConnectionError:
         if isinstance(failure, ssl.SSLError):
             words = f"TLS failed: {failure.args[-1]}"
             if words != self._last_complaint:
                 self._last_complaint = words
-                _log.warning(
-                    "node %s cannot reach %s at %s: %s", self.session.name, self.peer.name, self.peer.url, words
-                )
+                peer = self._peer
+                _log.warning("node %s cannot reach %s at %s: %s", self._session.name, peer.name, peer.url, words)
         elif isinstance(failure, ConnectionError) and failure.errno:
             words = os.strerror(failure.errno).lower()
         else:
@@ -131,57 +123,70 @@ class DialedLink(Link):
         return ConnectionError(words)
 
 
-class Connection(asyncio.Protocol):
+class Dialed(asyncio.Protocol):
+    """One connection to a peer. It speaks for the peer only between `begin` and its end."""
+
     stream: asyncio.Transport
 
-    def __init__(self, link: DialedLink) -> None:
-        self.ended: asyncio.Future[ConnectionError] = link.session.loop.create_future()
-        self._link = link
-        self._peer = link.peer
-        self._reader = FrameReader(link.session.limits.frame_bytes)
-        self._is_heard = False
+    def __init__(self, session: Session, peer: Peer, streams: set[asyncio.Transport]) -> None:
+        self.ended: asyncio.Future[Exception] = session.loop.create_future()
+        self.was_answered = False
+        self._session = session
+        self._peer = peer
+        self._streams = streams
+        self._reader = FrameReader(session.limits.frame_bytes)
+        self._is_in_use = False
 
-    def connection_made(self, transport: Any) -> None:
-        self.stream = transport
-        self._link.attachment.streams.add(transport)
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.stream = cast("asyncio.Transport", transport)
+        self._streams.add(self.stream)
         # Requests wait in the peer's queue, where they can still expire, and not in the transport's buffer.
-        transport.set_write_buffer_limits(1, 0)
+        self.stream.set_write_buffer_limits(1, 0)
+
+    def begin(self) -> None:
+        self._is_in_use = not self.ended.done()
+        self._peer.heard()
+        self.resume_writing()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._link.attachment.streams.discard(self.stream)
-        self._end(self._link.explain(error) if error else ConnectionError("the peer closed the connection"))
+        self._streams.discard(self.stream)
+        self._end(error or ConnectionError("the peer closed the connection"))
 
-    def drop(self, error: ConnectionError) -> None:
+    def drop(self, error: Exception) -> None:
         self._end(error)
         self.stream.abort()
 
-    def _end(self, error: ConnectionError) -> None:
+    def close(self, gently: bool) -> None:
+        self._is_in_use = False
+        if not gently:
+            self.stream.abort()
+        elif not self.stream.is_closing():
+            self.stream.close()
+
+    def _end(self, error: Exception) -> None:
         self.pause_writing()
+        self._is_in_use = False
         if not self.ended.done():
             self.ended.set_result(error)
 
     def data_received(self, data: bytes) -> None:
-        if self._link.connection is not self:
+        if not self._is_in_use:
             self.drop(ConnectionError("the peer spoke before it was asked"))
             return
-        self._peer.quiet = 0
         try:
             self._peer.receive(self._reader.feed(data))
             if self._reader.error is not None:
                 raise self._reader.error
         except ProtocolError as error:
-            self._link.session.inbound.report_junk(f"peer {self._peer.name}", error)
+            self._session.server.report_junk(f"peer {self._peer.name}", error)
             self.drop(ConnectionError(f"the peer sent junk: {error}"))
-            return
-        if not self._is_heard and self._link.connection is self:
-            self._is_heard = True
-            self._link.heard()
+        else:
+            self.was_answered = True
 
     def pause_writing(self) -> None:
-        if self._link.connection is self:
-            self._peer.ready = False
+        if self._is_in_use:
+            self._peer.pause()
 
     def resume_writing(self) -> None:
-        if self._link.connection is self and not self.ended.done():
-            self._peer.ready = True
-            self._link.session.outbound.flush_soon(self._peer)
+        if self._is_in_use:
+            self._peer.resume()

@@ -1,0 +1,185 @@
+"""The receiver's end of a TCP connection.
+
+TCP can push back, so a caller is simply not read while its requests wait their turn, while it does not read its
+replies, or while there is no room for a large frame that it has begun. Room is set aside for the whole frame before
+the rest is read; otherwise every connection could hold a part, and none could finish.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from typing import cast
+
+from taskreg.cluster.server.replies import Replies
+from taskreg.cluster.session import Session
+from taskreg.cluster.transports.tls import proved_names
+from taskreg.errors import ProtocolError
+from taskreg.wire.framing import FrameReader
+
+# What one connection may hold without asking: of a frame, of waiting requests, and of unwritten replies.
+_ALLOWANCE = 256 * 1024
+
+
+class AcceptedConnections:
+    """A listener's connections, and those among them that wait for room."""
+
+    def __init__(self, session: Session, streams: set[asyncio.Transport], has_tls: bool) -> None:
+        self.session = session
+        self.has_tls = has_tls
+        self._streams = streams
+        self._connections: set[Accepted] = set()
+        # With the size of the frame that each has begun.
+        self._wanting: dict[Accepted, int] = {}
+
+    def new_connection(self) -> Accepted:
+        return Accepted(self)
+
+    def add(self, connection: Accepted, stream: asyncio.Transport) -> None:
+        self._connections.add(connection)
+        self._streams.add(stream)
+
+    def remove(self, connection: Accepted, stream: asyncio.Transport) -> None:
+        self._connections.discard(connection)
+        self._streams.discard(stream)
+        self._wanting.pop(connection, None)
+
+    def want_room(self, connection: Accepted, size: int) -> None:
+        self._wanting[connection] = size
+
+    def share_room(self) -> None:
+        """Smallest first, so that a crowd of huge frames cannot hold up the ordinary ones."""
+        for connection in sorted(self._wanting, key=self._wanting.__getitem__):
+            if not self.session.server.buffers.fits_large(self._wanting[connection]):
+                return
+            connection.take_room(self._wanting.pop(connection))
+
+    def tick(self) -> None:
+        is_short = bool(self._wanting) or not self.session.server.buffers.fits_large(self.session.limits.frame_bytes)
+        for connection in list(self._connections):
+            connection.tick(is_short)
+        self.share_room()
+
+
+class Accepted(asyncio.Protocol):
+    """One caller's connection."""
+
+    _stream: asyncio.Transport
+
+    def __init__(self, connections: AcceptedConnections) -> None:
+        self._connections = connections
+        self._session = connections.session
+        self._server = connections.session.server
+        self._reader = FrameReader(self._session.limits.frame_bytes)
+        # What it is charged for: the frame that is arriving, and the replies that are unwritten.
+        self._reserved = 0
+        self._unwritten = 0
+        self._wants_room = False
+        self._is_reading = True
+        self._has_read = False
+        # Ticks in which the frame that is arriving, or the unwritten replies, did not move.
+        self._stalled_ticks = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        stream = self._stream = cast("asyncio.Transport", transport)
+        names = proved_names(stream.get_extra_info("peercert")) if self._connections.has_tls else None
+        self._caller = self._server.new_caller(names, self._steer)
+        self._replies = Replies(self._caller, self._write, stream.get_write_buffer_size, self._session.client.batch_limit)
+        if self._session.is_closed:
+            stream.abort()
+            return
+        stream.set_write_buffer_limits(_ALLOWANCE)
+        # A caller need not ping, so it is the kernel that finds out when one has vanished.
+        stream.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._connections.add(self, stream)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._connections.remove(self, self._stream)
+        self._reader = FrameReader(1)
+        self._wants_room = False
+        self._free_room()
+        self.resume_writing()
+
+    def data_received(self, data: bytes) -> None:
+        self._has_read = True
+        reader = self._reader
+        try:
+            if frames := reader.feed(data):
+                if self._reserved:
+                    self._free_room()
+                self._server.submit(frames, self._replies)
+            if reader.error is not None:
+                raise reader.error
+        except ProtocolError as error:
+            self._reject(error)
+            return
+        if reader.awaited > _ALLOWANCE and not self._reserved and not self._wants_room:
+            self._wants_room = True
+            self._connections.want_room(self, reader.awaited)
+            self._connections.share_room()
+        if self._wants_room or self._caller.queued_bytes:
+            self._steer()
+
+    def take_room(self, size: int) -> None:
+        self._wants_room = False
+        self._reserved = size
+        self._server.buffers.change(size)
+        self._steer()
+
+    def _free_room(self) -> None:
+        self._server.buffers.change(-self._reserved)
+        self._reserved = 0
+        self._connections.share_room()
+
+    def _steer(self) -> None:
+        """Read, or stop reading, as the connection's state asks."""
+        caller = self._caller
+        may_read = not self._wants_room and caller.queued_bytes <= (0 if caller.is_congested else _ALLOWANCE)
+        if may_read != self._is_reading and not self._stream.is_closing():
+            self._is_reading = may_read
+            if may_read:
+                self._stream.resume_reading()
+            else:
+                self._stream.pause_reading()
+
+    def _reject(self, error: ProtocolError) -> None:
+        if not self._stream.is_closing():
+            self._server.report_junk(str(self._stream.get_extra_info("peername")), error)
+            self._stream.close()
+
+    def _write(self, data: bytes) -> None:
+        if not self._stream.is_closing():
+            self._stream.write(data)
+            if self._caller.is_congested:
+                self._charge_unwritten(self._stream.get_write_buffer_size())
+
+    def _charge_unwritten(self, size: int) -> None:
+        self._server.buffers.change(size - self._unwritten)
+        self._unwritten = size
+
+    def pause_writing(self) -> None:
+        self._caller.set_congested(True)
+
+    def resume_writing(self) -> None:
+        self._charge_unwritten(0)
+        self._server.resume(self._caller)
+
+    def tick(self, is_room_short: bool) -> None:
+        """A stalled caller is let go after `Limits.silence`, and after two ticks if others need its room."""
+        is_arriving = bool(self._reader.buffered) and self._is_reading
+        if self._caller.is_congested:
+            unwritten = self._stream.get_write_buffer_size()
+            # Its loop may only be busy, so its replies wait for it as long as they are in nobody's way.
+            is_stalled = is_room_short and unwritten >= self._unwritten
+            self._charge_unwritten(unwritten)
+        else:
+            is_stalled = is_arriving and not self._has_read
+            # The caller's ping may be stuck behind a large frame, or behind requests that wait their turn.
+            if not is_stalled and (is_arriving or self._wants_room or self._caller.queued_bytes):
+                self._write(self._server.answers.pong)
+        self._has_read = False
+        self._stalled_ticks = self._stalled_ticks + 1 if is_stalled else 0
+        is_in_the_way = is_room_short and (self._reserved or self._unwritten)
+        if self._stalled_ticks >= (2 if is_in_the_way else self._session.limits.silence + 1):
+            self._reject(ProtocolError("it stalled in the middle of a frame"))
+            self._stream.abort()

@@ -1,0 +1,93 @@
+"""`with node:`, for programs that have no event loop."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from taskreg import ErrorCode, all_of
+from taskreg.cluster import Node, NodeClosed
+
+
+def echoing(name):
+    node = Node(name, "tcp://127.0.0.1:0")
+    node.handler("echo")(lambda request: request.body)
+    return node
+
+
+def node_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("taskreg node")]
+
+
+def test_a_script_asks_and_answers_with_no_loop_of_its_own():
+    a, b = echoing("a"), echoing("b")
+    b.handler("hang")(lambda request: asyncio.sleep(3600))
+    for _ in range(2):
+        with a, b:
+            a.add_peer("b", b.url)
+            assert [reply.body for reply in a.request(all_of(["a", "b"]), "echo", 1).result()] == [1, 1]
+            assert a.ping("b", 15).result() > 0
+            with a:
+                pass
+            pending = a.call("b", "hang", timeout=600)
+        assert pending.error in (ErrorCode.SHUTDOWN, ErrorCode.UNREACHABLE) and not node_threads()
+        with pytest.raises(NodeClosed):
+            a.call("b", "echo")
+
+
+def test_threads_may_each_enter_it_and_loops_may_await_it():
+    node = echoing("a")
+
+    async def ask(number):
+        return (await node.call("a", "echo", number)).body
+
+    def work(number):
+        with node:
+            return asyncio.run(ask(number)) if number % 2 else node.call("a", "echo", number).result().body
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(40))) == list(range(40))
+    assert not node.running and not node_threads()
+
+
+def test_a_start_that_fails_raises_from_the_with_and_leaves_no_thread():
+    with echoing("a") as a:
+        clash = Node("b", a.url)
+        with pytest.raises(OSError, match="in use"), clash:
+            pass
+        assert len(node_threads()) == 1
+    with clash:
+        assert clash.running
+
+
+def test_another_loop_may_close_it_with_grace():
+    node = echoing("a")
+    with node:
+        asyncio.run(node.close(grace=1))
+        with pytest.raises(NodeClosed):
+            node.call("a", "echo")
+
+
+FORKING = """
+import os
+from taskreg.cluster import Node
+
+store, web = Node("store", "tcp://127.0.0.1:0"), Node("web", "tcp://127.0.0.1:0")
+store.handler("pid")(lambda request: os.getpid())
+with store, web:
+    web.add_peer("store", store.url)
+    parent = web.call("store", "pid").result().body
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+    assert web.call("store", "pid").result().body == parent
+os.write(1, b"left ")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_child_forked_inside_the_block_asks_on_a_thread_of_its_own(tmp_path):
+    done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True, timeout=60, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "left left "), done.stderr

@@ -2,10 +2,7 @@
 
 from taskreg.core import reactor as _reactor
 from taskreg.core.backoff import RetryBudget, RetryPolicy
-from taskreg.core.delayed import Timer
-from taskreg.core.tally import Tally
 from taskreg.core.task import Task
-from taskreg.core.voting import QuorumTask
 from taskreg.drivers import AsyncioDriver, ManualDriver, ThreadDriver
 from taskreg.errors import (
     CapacityExceeded,
@@ -18,7 +15,14 @@ from taskreg.errors import (
 )
 from taskreg.quorum.rules import Quorum, all_of, at_least, majority, weighted
 from taskreg.registry import Stats, TaskRegistry
+from taskreg.waits.quorum import QuorumTask
+from taskreg.waits.snapshot import TaskSnapshot
+from taskreg.waits.tally import Tally
+from taskreg.waits.timer import Timer
+from taskreg.waits.watermark import Watermark
 from taskreg.wire import FrameReader, Kind, Message, Status
+
+__version__ = "0.2.0"
 
 COMPILED: bool = not _reactor.__file__.endswith(".py")
 """Whether the hot modules were compiled at install time."""
@@ -44,10 +48,12 @@ __all__ = [
     "Task",
     "TaskError",
     "TaskRegistry",
+    "TaskSnapshot",
     "TaskTimeout",
     "TaskregError",
     "ThreadDriver",
     "Timer",
+    "Watermark",
     "all_of",
     "at_least",
     "majority",

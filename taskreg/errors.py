@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from taskreg.core.task import Task
+from typing import Any, Protocol
 
 
 class ErrorCode(enum.Enum):
@@ -36,10 +33,36 @@ class CapacityExceeded(TaskregError):
     """Work was scheduled past a configured limit."""
 
 
+class EndedTask(Protocol):
+    """A `Task`, as its error sees it."""
+
+    @property
+    def id(self) -> int: ...
+
+    @property
+    def error(self) -> ErrorCode | None: ...
+
+    @property
+    def received(self) -> int: ...
+
+    @property
+    def responses(self) -> list[Any]: ...
+
+    @property
+    def refused(self) -> dict[Any, Any]: ...
+
+    @property
+    def silent(self) -> list[Any]: ...
+
+    def done(self) -> bool: ...
+
+    def cancelled(self) -> bool: ...
+
+
 class TaskError(TaskregError):
     """A task ended without success: `code` says how, and `task` holds what had arrived by then."""
 
-    def __init__(self, message: str, code: ErrorCode, task: Task[Any]) -> None:
+    def __init__(self, message: str, code: ErrorCode, task: EndedTask) -> None:
         super().__init__(message)
         self.code = code
         self.task = task

@@ -4,14 +4,16 @@
 
 import flatbuffers
 from flatbuffers.compat import import_numpy
+
 np = import_numpy()
 
-class Kind(object):
+
+class Kind:
     Response = 0
     Request = 1
 
 
-class Status(object):
+class Status:
     Ok = 0
     Refused = 1
     Failed = 2
@@ -19,8 +21,8 @@ class Status(object):
     UnknownAction = 4
 
 
-class Uuid(object):
-    __slots__ = ['_tab']
+class Uuid:
+    __slots__ = ["_tab"]
 
     @classmethod
     def SizeOf(cls):
@@ -31,13 +33,29 @@ class Uuid(object):
         self._tab = flatbuffers.table.Table(buf, pos)
 
     # Uuid
-    def A(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    def A(self):
+        return self._tab.Get(
+            flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0)
+        )
+
     # Uuid
-    def B(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
+    def B(self):
+        return self._tab.Get(
+            flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4)
+        )
+
     # Uuid
-    def C(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(8))
+    def C(self):
+        return self._tab.Get(
+            flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(8)
+        )
+
     # Uuid
-    def D(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(12))
+    def D(self):
+        return self._tab.Get(
+            flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(12)
+        )
+
 
 def CreateUuid(builder, a, b, c, d):
     builder.Prep(4, 16)
@@ -48,8 +66,8 @@ def CreateUuid(builder, a, b, c, d):
     return builder.Offset()
 
 
-class Message(object):
-    __slots__ = ['_tab']
+class Message:
+    __slots__ = ["_tab"]
 
     @classmethod
     def GetRootAs(cls, buf, offset=0):
@@ -62,6 +80,7 @@ class Message(object):
     def GetRootAsMessage(cls, buf, offset=0):
         """This method is deprecated. Please switch to GetRootAs."""
         return cls.GetRootAs(buf, offset)
+
     @classmethod
     def MessageBufferHasIdentifier(cls, buf, offset, size_prefixed=False):
         return flatbuffers.util.BufferHasIdentifier(buf, offset, b"\x54\x52\x45\x47", size_prefixed=size_prefixed)
@@ -113,7 +132,9 @@ class Message(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
         if o != 0:
             a = self._tab.Vector(o)
-            return self._tab.Get(flatbuffers.number_types.Uint8Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 1))
+            return self._tab.Get(
+                flatbuffers.number_types.Uint8Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 1)
+            )
         return 0
 
     # Message
@@ -149,16 +170,46 @@ class Message(object):
             return self._tab.String(o + self._tab.Pos)
         return None
 
-def MessageStart(builder): builder.StartObject(8)
-def MessageAddTransactionId(builder, transactionId): builder.PrependStructSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(transactionId), 0)
-def MessageAddKind(builder, kind): builder.PrependUint8Slot(1, kind, 0)
-def MessageAddStatus(builder, status): builder.PrependUint8Slot(2, status, 0)
-def MessageAddSender(builder, sender): builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(sender), 0)
-def MessageAddAction(builder, action): builder.PrependUOffsetTRelativeSlot(4, flatbuffers.number_types.UOffsetTFlags.py_type(action), 0)
-def MessageAddPayload(builder, payload): builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(payload), 0)
-def MessageStartPayloadVector(builder, numElems): return builder.StartVector(1, numElems, 1)
-def MessageAddTimeoutMs(builder, timeoutMs): builder.PrependUint32Slot(6, timeoutMs, 0)
-def MessageAddTraceparent(builder, traceparent): builder.PrependUOffsetTRelativeSlot(7, flatbuffers.number_types.UOffsetTFlags.py_type(traceparent), 0)
-def MessageEnd(builder): return builder.EndObject()
+
+def MessageStart(builder):
+    builder.StartObject(8)
 
 
+def MessageAddTransactionId(builder, transactionId):
+    builder.PrependStructSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(transactionId), 0)
+
+
+def MessageAddKind(builder, kind):
+    builder.PrependUint8Slot(1, kind, 0)
+
+
+def MessageAddStatus(builder, status):
+    builder.PrependUint8Slot(2, status, 0)
+
+
+def MessageAddSender(builder, sender):
+    builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(sender), 0)
+
+
+def MessageAddAction(builder, action):
+    builder.PrependUOffsetTRelativeSlot(4, flatbuffers.number_types.UOffsetTFlags.py_type(action), 0)
+
+
+def MessageAddPayload(builder, payload):
+    builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(payload), 0)
+
+
+def MessageStartPayloadVector(builder, numElems):
+    return builder.StartVector(1, numElems, 1)
+
+
+def MessageAddTimeoutMs(builder, timeoutMs):
+    builder.PrependUint32Slot(6, timeoutMs, 0)
+
+
+def MessageAddTraceparent(builder, traceparent):
+    builder.PrependUOffsetTRelativeSlot(7, flatbuffers.number_types.UOffsetTFlags.py_type(traceparent), 0)
+
+
+def MessageEnd(builder):
+    return builder.EndObject()

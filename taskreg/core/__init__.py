@@ -1,1 +1,1 @@
-"""The registry's logic. It does no I/O, starts no thread and imports no asyncio: a driver tells it the time."""
+"""What every kind of wait stands on. It does no I/O and starts no thread: a driver tells it the time."""

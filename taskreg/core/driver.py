@@ -1,24 +1,44 @@
-"""What the core needs from the outside world."""
+"""The seam between the core and the outside world: what a driver gives, and what it is given to drive."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from random import Random
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from taskreg.core.reactor import Reactor
+
+class Driven(Protocol):
+    """A reactor, as its driver sees it."""
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    def next_deadline(self) -> int | None: ...
+
+    def fire_due(self, now: int, budget: int) -> bool: ...
+
+    def forget_loop(self) -> None: ...
+
+    def record(self, error: BaseException, owner: int) -> None: ...
+
+    def when_idle(self, wake: Callable[[], object]) -> bool: ...
+
+    def stop_waiting(self, wake: Callable[[], object]) -> None: ...
 
 
 class Driver(Protocol):
-    """Tells the time, and calls `Reactor.fire_due` when `Reactor.next_deadline` has come.
+    """Tells the time, and calls `fire_due` when `next_deadline` has come.
 
-    The reactor never calls a driver with its lock held, so a driver may call the reactor under a lock of its own.
+    A reactor never calls a driver with its lock held, so a driver may call the reactor under a lock of its own.
     """
 
     @property
     def now_ns(self) -> Callable[[], int]:
         """The monotonic clock, in nanoseconds."""
+
+    @property
+    def running_loop(self) -> Callable[[], Any]:
+        """Gives the event loop that is running in this thread, or None."""
 
     @property
     def chance(self) -> Random | None:
@@ -27,17 +47,20 @@ class Driver(Protocol):
     def wall_time(self) -> float:
         """Seconds since 1970, by a clock that may jump."""
 
-    def attach(self, reactor: Reactor) -> None:
+    def attach(self, reactor: Driven) -> None:
         """Start serving `reactor`."""
 
     def wake(self) -> None:
         """The next deadline moved closer. Called from any thread."""
 
-    def caller_loop(self) -> Any:
-        """The event loop that is running in this thread, or None."""
+    def used_from(self, loop: Any) -> None:
+        """The registry is being used from `loop`, which is running in this thread."""
 
     def is_driving(self) -> bool:
         """Whether timers would stop if this thread blocked."""
+
+    def callback_failed(self, error: BaseException) -> None:
+        """A callback raised. A simulation fails its run for that."""
 
     def closed(self) -> None:
         """The reactor was closed, and has no timers until it is reopened."""

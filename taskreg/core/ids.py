@@ -1,62 +1,99 @@
 # Compiled by mypyc.
-"""Transaction IDs as routing keys.
+"""Transaction IDs as the router's keys.
 
-Hashing a `UUID` runs Python code, so a UUID, or its 16 bytes, is keyed by its 128-bit integer. To keep that
-apart from IDs that are numbers, the few on either side that could meet are tagged.
+A `UUID` and its 16 bytes are one ID, and hashing a `UUID` runs Python code. So both are keyed by the bytes or by
+the 128-bit integer, whichever needs no conversion for the first such ID that a registry sees. To keep those
+integers apart from IDs that are numbers, the few on either side that could meet are tagged.
 """
 
-from typing import Any, Final
+from numbers import Number
+from typing import Any, Final, final
 from uuid import UUID
 
-_UUID_FLOOR: Final[Any] = 1 << 64
+from taskreg.common.keys import key_of, value_of
+
+_UNDECIDED: Final = 0
+_AS_NUMBERS: Final = 1
+_AS_BYTES: Final = 2
 _SMALL_UUID: Final = object()
 _LARGE_NUMBER: Final = object()
+# mypyc looks a global up on each use, unless it is Final.
 _UUID: Final[Any] = UUID
 _from_bytes: Final[Any] = int.from_bytes
+_to_bytes: Final[Any] = int.to_bytes
 
 
-def id_key(tid: Any) -> object:
-    kind = type(tid)
-    if kind is _UUID:
-        number = tid.int
-    elif kind is str:
-        return tid
-    elif isinstance(tid, (int, float)):
-        large: Any = tid
-        return (_LARGE_NUMBER, large) if large >= _UUID_FLOOR else large
-    elif isinstance(tid, (bytes, bytearray, memoryview)):
-        raw = tid if isinstance(tid, bytes) else bytes(tid)
-        if len(raw) != 16:
+@final
+class IdKeys:
+    """It is used with no lock held."""
+
+    def __init__(self) -> None:
+        self._form = _UNDECIDED
+        self._proposals: list[int] = []
+
+    def key(self, tid: Any) -> object:
+        kind = type(tid)
+        if kind is str:
+            return tid
+        if kind is _UUID:
+            return self._number_key(tid.int)
+        if kind is int:
+            return (_LARGE_NUMBER, tid) if _is_large(tid) else tid
+        if kind is bytes:
+            return self.bytes_key(tid)
+        return self._unusual_key(tid)
+
+    def bytes_key(self, raw: bytes) -> object:
+        if self._form == _AS_BYTES or len(raw) != 16 or self._form_for(_AS_BYTES) == _AS_BYTES:
             return raw
-        number = _from_bytes(raw)
-    elif isinstance(tid, _UUID):
-        number = tid.int
-    else:
-        try:
-            hash(tid)
-        except TypeError:
-            raise TypeError(f"a transaction ID must be hashable, and this {kind.__name__} is not") from None
-        return tid
-    return number if number >= _UUID_FLOOR else (_SMALL_UUID, number)
+        return self._number_key(_from_bytes(raw))
+
+    def _number_key(self, number: Any) -> object:
+        if self._form_for(_AS_NUMBERS) == _AS_BYTES:
+            return _to_bytes(number, 16)
+        return number if _is_large(number) else (_SMALL_UUID, number)
+
+    def _form_for(self, proposal: int) -> int:
+        if self._form == _UNDECIDED:
+            # Threads that get here together all take the first proposal.
+            self._proposals.append(proposal)
+            self._form = self._proposals[0]
+        return self._form
+
+    def _unusual_key(self, tid: Any) -> object:
+        if isinstance(tid, _UUID):
+            return self._number_key(tid.int)
+        if isinstance(tid, (bytes, bytearray, memoryview)):
+            return self.bytes_key(bytes(tid))
+        key: Any = key_of(tid, "a transaction ID")
+        is_large = isinstance(key, Number) and abs(key) >= 2**64  # type: ignore[arg-type]
+        return (_LARGE_NUMBER, key) if is_large else key
+
+
+def _is_large(number: int) -> bool:
+    return number.bit_length() > 64
 
 
 def id_list(tids: Any) -> list[Any]:
     """`tids` as a list, which may be the caller's own. Text, bytes and whatever is not iterable are one ID."""
     if isinstance(tids, list):
         return tids
-    if isinstance(tids, (str, bytes, bytearray, memoryview)) or not hasattr(tids, "__iter__"):
+    kind = type(tids)
+    if kind is _UUID or kind is int or isinstance(tids, (str, bytes, bytearray, memoryview)):
         return [tids]
-    return list(tids)
+    return list(tids) if hasattr(tids, "__iter__") else [tids]
 
 
 def id_of(key: Any, as_bytes: bool) -> object:
-    """The ID that `key` came from."""
-    if isinstance(key, tuple) and len(key) == 2 and (key[0] is _SMALL_UUID or key[0] is _LARGE_NUMBER):
-        if key[0] is _LARGE_NUMBER:
-            return key[1]
+    """The ID that `key` came from: a `UUID`, or with `as_bytes` its bytes, if it is one."""
+    if type(key) is tuple and len(key) == 2 and key[0] is _LARGE_NUMBER:
+        return key[1]
+    if type(key) is tuple and len(key) == 2 and key[0] is _SMALL_UUID:
         uuid = UUID(int=key[1])
-    elif isinstance(key, int) and key >= _UUID_FLOOR:
+    elif type(key) is int and _is_large(key):
         uuid = UUID(int=key)
+    elif type(key) is bytes and len(key) == 16:
+        uuid = UUID(bytes=key)
     else:
-        return key
+        return value_of(key)
     return uuid.bytes if as_bytes else uuid

@@ -1,8 +1,8 @@
 # Compiled by mypyc.
 """The state that one registry's tasks and timers share, and the lock that guards it.
 
-Under the lock, no callback runs, no driver is called and no user object is released. What has to happen
-afterwards is noted in `attention`, and whoever changed the state calls `attend()` once it has let go.
+Under the lock, no callback runs, no driver is called and no user's object is released. What has to happen
+afterwards is noted, and whoever changed the state calls `attend()` once it has let go.
 """
 
 from __future__ import annotations
@@ -10,170 +10,215 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextvars import copy_context
-from functools import partial
-from typing import Any, Final
+from typing import Any, Final, final
 
 from librt.threading import Lock
 from mypy_extensions import mypyc_attr
 
-from taskreg.core.awaitables import Background, Ending, Run, is_awaitable
+from taskreg.core.counts import Counts
 from taskreg.core.driver import Driver
+from taskreg.core.ids import IdKeys
+from taskreg.core.observer import Observer
+from taskreg.core.origin import Origin
 from taskreg.core.router import Route, Router
 from taskreg.core.timers import NEVER, NS_PER_TICK, Entry, TimerHeap
 from taskreg.errors import CapacityExceeded, RegistryClosed
 
 _asyncgen_hooks: Final[Any] = sys.get_asyncgen_hooks
 _copy_context: Final[Any] = copy_context
+_NO_LOOP: Final = Origin(None, object(), None)
+# How many timers fire between two readings of the clock.
 _CLOCK_STRIDE: Final = 16
 
 
-def capture_context() -> Any:
-    """The caller's context, or None if it is empty: one of those is cheaper to make again than to keep."""
-    context = _copy_context()
-    return context if len(context) else None
-
-
-class Counts:
-    def __init__(self) -> None:
-        self.completed = 0
-        self.timed_out = 0
-        self.cancelled = 0
-        self.failed = 0
-        self.unmatched = 0
-        self.duplicates = 0
-        self.malformed = 0
-        self.callback_errors = 0
-
-
-class KnownLoop:
-    """One run of a loop on one thread, known by the hook that it installed there for that run."""
-
-    def __init__(self, hook: object, loop: Any) -> None:
-        self.hook = hook
-        self.loop = loop
-
-
-_NO_LOOP: Final = KnownLoop(object(), None)
-
-
+@final
 @mypyc_attr(weakrefs=True)
 class Reactor:
     def __init__(self, driver: Driver, max_pending: int, on_error: Callable[[BaseException, int], None]) -> None:
-        self.lock = Lock()
-        self.driver = driver
-        self.now_ns = driver.now_ns
-        self.timers = TimerHeap()
-        self.router = Router()
+        self.lock: Final = Lock()
+        self.driver: Final = driver
+        self.now_ns: Final = driver.now_ns
+        self.timers: Final = TimerHeap()
+        self.router: Final = Router()
+        self.ids: Final = IdKeys()
         self.counts = Counts()
-        self.background = Background()
-        self.max_pending = max_pending
-        self.pending = 0
-        # Tasks and timers whose callbacks some thread is running or is about to run.
-        self.running = 0
+        self.observer: Observer | None = None
         self.is_closed = False
-        self.attention = False
-        self._discarded: list[object] = []
-        self.last_id = 0
+        self.pending = 0
+        self._max_pending = max_pending
         self._on_error = on_error
-        self._known_loop = _NO_LOOP
+        self._last_id = 0
+        # How many threads are running callbacks, or are about to.
+        self._running = 0
+        self._running_loop = driver.running_loop
+        self._loop_origin = _NO_LOOP
+        # Loop -> the asyncio tasks that run there for this registry. A loop holds its tasks only weakly.
+        self._coroutines: dict[Any, set[Any]] = {}
         # The driver will look again by this tick, so only an earlier one has to wake it.
         self._wake_tick = NEVER
+        self._needs_attention = False
         self._must_wake = False
+        self._discarded: list[object] = []
+        self._deferred: list[Callable[[], object]] = []
         self._idle_waiters: list[Callable[[], object]] = []
         self._abandoned: list[Entry] = []
 
+    # The lock is held.
+
     def admit(self, counted: bool) -> int:
-        """Make room for a task or timer and give it an ID. The lock is held."""
+        """Make room for a task or timer and give it an ID. The library's own timers are not `counted`."""
         if self.is_closed:
             raise RegistryClosed("the registry is closed")
         if counted:
-            if self.pending >= self.max_pending:
+            if self.pending >= self._max_pending:
                 raise CapacityExceeded(f"{self.pending} tasks and timers are pending, which is max_pending")
             self.pending += 1
-        self.last_id += 1
-        return self.last_id
+        self._last_id += 1
+        return self._last_id
+
+    def dismiss(self) -> None:
+        """A task or timer that was counted is no longer pending."""
+        self.pending -= 1
+
+    def begin_callbacks(self) -> None:
+        self._running += 1
+
+    def end_callbacks(self) -> None:
+        self._running -= 1
 
     def arm(self, entry: Entry, tick: int) -> None:
-        """Put `entry` on the heap. The lock is held."""
+        """Put `entry`, which is not on the heap, on it."""
         self.timers.add(entry, tick)
         if tick < self._wake_tick:
             self._wake_tick = tick
             self._must_wake = True
-            self.attention = True
+            self._needs_attention = True
 
-    def unroute(self, route: Route, keys: tuple[object, ...]) -> None:
-        """Take `route` off the heap and out of the router. The lock is held."""
-        self.timers.remove(route)
-        emptied = self.router.remove(keys, route)
+    def disarm(self, entry: Entry) -> bool:
+        """Take `entry` off the heap; False if it was not on it."""
+        return self.timers.remove(entry)
+
+    def unroute(self, key: object, route: Route) -> None:
+        emptied = self.router.remove(key, route)
         if emptied is not None:
             self.discard(emptied)
 
     def discard(self, garbage: object) -> None:
-        """Keep what may hold a user's object until the lock, now held, is let go."""
+        """Keep what may hold a user's object until the lock is let go."""
         self._discarded.append(garbage)
-        self.attention = True
+        self._needs_attention = True
+
+    def defer(self, call: Callable[[], object]) -> None:
+        """Make a call of the library's own once the lock is let go."""
+        self._deferred.append(call)
+        self._needs_attention = True
+
+    def _is_idle(self) -> bool:
+        return self.pending == 0 and self._running <= 0
+
+    def _shut_down(self, entries: list[Entry]) -> list[Entry]:
+        return [entry for entry in entries if self.timers.remove(entry) and entry._shut_down()]
+
+    # The lock is not held from here on.
+
+    def observe(self, observer: Observer | None) -> None:
+        self.observer = observer
 
     def wall_instant(self) -> int:
         """Microseconds since 1970."""
         return int(self.driver.wall_time() * 1e6 + 0.5)
 
+    def origin(self) -> Origin:
+        """The caller's loop and context."""
+        shared = self._caller()
+        context = _copy_context()
+        return Origin(shared.loop, None, context) if len(context) else shared
+
     def caller_loop(self) -> Any:
-        # Asking asyncio costs a system call on Python 3.11; the thread's hook tells when to ask again.
-        hook = _asyncgen_hooks()[0]
-        known = self._known_loop
-        if hook is known.hook:
-            return known.loop
-        loop = self.driver.caller_loop()
-        if hook is not None and loop is not None:
-            self._known_loop = KnownLoop(hook, loop)
-        return loop
+        """The event loop that is running in this thread, or None."""
+        return self._caller().loop
+
+    def _caller(self) -> Origin:
+        # Asking asyncio inside a loop costs a system call on Python 3.11; the thread's hook tells when to ask again.
+        hooks: tuple[object, ...] = _asyncgen_hooks()
+        known = self._loop_origin
+        if hooks[0] is known.loop_hook:
+            return known
+        loop = self._running_loop()
+        if loop is None:
+            return _NO_LOOP
+        self.driver.used_from(loop)
+        known = Origin(loop, hooks[0], None)
+        if hooks[0] is not None:
+            self._loop_origin = known
+        return known
+
+    def forget_loop(self) -> None:
+        self._loop_origin = _NO_LOOP
 
     def is_driving(self) -> bool:
         """Whether blocking this thread would stop the timers. A loop that asks is using the registry."""
-        self.caller_loop()
+        self._caller()
         return self.driver.is_driving()
 
-    def forget_loop(self) -> None:
-        self._known_loop = _NO_LOOP
+    def coroutines_on(self, loop: Any) -> set[Any]:
+        """The asyncio tasks under way on `loop`. Only that loop's thread may look inside."""
+        running = self._coroutines.get(loop)
+        if running is not None:
+            return running
+        for other in list(self._coroutines):
+            if other.is_closed():
+                self._coroutines.pop(other, None)
+        return self._coroutines.setdefault(loop, set())
+
+    def needs_attention(self) -> bool:
+        return self._needs_attention
 
     def attend(self) -> None:
         """Do what could not be done under the lock."""
+        if self._needs_attention:
+            self._attend()
+
+    def _attend(self) -> None:
         with self.lock:
-            must_wake = self._must_wake
-            self._must_wake = False
-            garbage = self._discarded
-            self._discarded = []
-            woken = self._idle_waiters if self._is_idle() else []
-            if woken:
+            abandoned, self._abandoned = self._abandoned, []
+            self._shut_down(abandoned)
+            garbage, self._discarded = self._discarded, []
+            calls, self._deferred = self._deferred, []
+            if self._idle_waiters and self._is_idle():
+                calls += self._idle_waiters
                 self._idle_waiters = []
-            self.attention = len(self._idle_waiters) > 0
-        if must_wake:
-            self.driver.wake()
-        for wake in woken:
-            wake()
-        if self._abandoned:
-            self._drop_abandoned()
+            self._needs_attention = self._must_wake or len(self._idle_waiters) > 0
+        for call in calls:
+            call()
         garbage.clear()
+        abandoned.clear()
+        if self._must_wake:
+            self._wake_driver()
+
+    def _wake_driver(self) -> None:
+        try:
+            self._must_wake = False
+            self._caller()
+            self.driver.wake()
+        except BaseException:
+            # Ctrl-C, or no thread to be had. Later timers count on this wake, so the next call tries again.
+            with self.lock:
+                self._must_wake = True
+                self._needs_attention = True
+            raise
 
     def abandon(self, entry: Entry) -> None:
         """Shut down an entry that nobody can see any more. The collector may call this under any lock."""
-        self._abandoned.append(entry)
-        if self.lock.locked():
-            self.attention = True
-        else:
-            self._drop_abandoned()
-
-    def _drop_abandoned(self) -> None:
-        with self.lock:
-            entries = self._abandoned
-            self._abandoned = []
-            for entry in entries:
-                if self.timers.remove(entry):
-                    entry._shut_down()
-        entries.clear()
-
-    def _is_idle(self) -> bool:
-        return self.pending == 0 and self.running <= 0
+        if not self.lock.acquire(False):
+            self._abandoned.append(entry)
+            self._needs_attention = True
+            return
+        try:
+            if self.timers.remove(entry):
+                entry._shut_down()
+        finally:
+            self.lock.release()
 
     def when_idle(self, wake: Callable[[], object]) -> bool:
         """Call `wake` once nothing is pending or running. False, and no call, if that is so already."""
@@ -181,16 +226,15 @@ class Reactor:
             if self._is_idle():
                 return False
             self._idle_waiters.append(wake)
-            self.attention = True
+            self._needs_attention = True
             return True
 
     def stop_waiting(self, wake: Callable[[], object]) -> None:
         # Only a waiter that has been woken can be collected, and the collector may run under the lock.
-        if wake not in self._idle_waiters:
-            return
-        with self.lock:
-            if wake in self._idle_waiters:
-                self._idle_waiters.remove(wake)
+        if wake in self._idle_waiters:
+            with self.lock:
+                if wake in self._idle_waiters:
+                    self._idle_waiters.remove(wake)
 
     def next_deadline(self) -> int | None:
         """When `fire_due` next has work, in nanoseconds. Anything scheduled before that wakes the driver."""
@@ -205,13 +249,20 @@ class Reactor:
         """
         tick = now // NS_PER_TICK
         stop = self.now_ns() + budget
-        self._wake_tick = -1
-        fired = 0
-        while self._fire_one(tick):
-            fired += 1
-            if fired % _CLOCK_STRIDE == 0 and self.now_ns() >= stop:
-                return True
-        return False
+        with self.lock:
+            self._wake_tick = -1
+            self._running += 1
+        try:
+            fired = 0
+            while self._fire_one(tick):
+                fired += 1
+                if fired % _CLOCK_STRIDE == 0 and self.now_ns() >= stop:
+                    return True
+            return False
+        finally:
+            with self.lock:
+                self._running -= 1
+            self.attend()
 
     def _fire_one(self, tick: int) -> bool:
         with self.lock:
@@ -231,54 +282,50 @@ class Reactor:
 
     def record(self, error: BaseException, owner: int) -> None:
         with self.lock:
-            self.counts.callback_errors += 1
+            self.counts.note_callback_error()
+        self.driver.callback_failed(error)
         self._on_error(error, owner)
 
-    def start(self, awaitable: Any, loop: Any, context: Any, ending: Ending) -> Run:
-        """Run an awaitable on the loop of its scheduling call; a `TypeError` if there is none."""
-        return self.background.start(awaitable, loop, loop is self.caller_loop(), context, ending)
-
-    def keep_alive(self, result: object, loop: Any, context: Any, owner: int) -> Run | None:
-        """Run a callback's result if it is awaitable. A task or job is under way already, and needs no loop."""
-        if not is_awaitable(result) or hasattr(result, "_runs_unawaited"):
-            return None
-        return self.start(result, loop, context, partial(self._background_ended, owner))
-
-    def _background_ended(self, owner: int, value: object, error: BaseException | None) -> None:
-        # Anything else is a cancellation, or an exit that the loop has passed on itself.
-        if isinstance(error, Exception):
-            self.record(error, owner)
+    def reopen(self) -> None:
+        self.is_closed = False
 
     def close(self) -> None:
         with self.lock:
             self.is_closed = True
+            self._wake_tick = NEVER
             entries = self.timers.entries()
             owed = self._shut_down(entries)
+        try:
+            self.run_all(owed)
+        finally:
+            entries.clear()
+            self.forget_loop()
+            self.driver.closed()
+
+    def run_all(self, owed: list[Entry]) -> None:
+        """Run entries that were ended together. Ctrl-C in one's callback goes on up only when all have run."""
         interrupt: BaseException | None = None
         for entry in owed:
             try:
                 entry._run()
             except BaseException as error:
                 interrupt = error
-        entries.clear()
-        self.forget_loop()
         self.attend()
-        self.driver.closed()
         if interrupt is not None:
             raise interrupt
 
-    def _shut_down(self, entries: list[Entry]) -> list[Entry]:
-        self._wake_tick = NEVER
-        return [entry for entry in entries if self.timers.remove(entry) and entry._shut_down()]
-
-    def start_afresh(self, last_id: int) -> object:
-        """Empty a forked child's copy without callbacks. Returns the parent's objects, which the child keeps."""
-        inherited = (self.timers.entries(), self.background, self._idle_waiters)
-        self._shut_down(inherited[0])
+    def start_afresh(self, skipped_ids: int) -> object:
+        """Empty a forked child's copy, under the lock and with no callbacks. Returns the parent's objects."""
+        entries = self.timers.entries()
+        self._shut_down(entries)
+        inherited = (entries, self._coroutines, self._idle_waiters, self._deferred, self._discarded)
         self.counts = Counts()
-        self.background = Background()
+        self._coroutines = {}
         self._idle_waiters = []
-        self.running = 0
-        self.last_id = last_id
+        self._deferred = []
+        self._discarded = []
+        self._running = 0
+        self._wake_tick = NEVER
+        self._last_id += skipped_ids
         self.forget_loop()
         return inherited

@@ -3,9 +3,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Final
+from typing import Any, Final, final
 
 from taskreg.core.timers import Entry
+from taskreg.quorum.rules import Quorum
 
 # What a route did with a response, as flags. None of them: it was not meant for this route.
 TAKEN: Final = 1
@@ -19,77 +20,112 @@ _SMALL_TABLE: Final = 1024
 class Route(Entry):
     """Waits for responses, and on the timer heap for their deadline."""
 
+    __slots__ = ()
+
     def _offer(self, key: object, message: object, sender: object, ok: bool) -> int:
         """Take or leave one response, and say which in flags. The lock is held."""
         raise NotImplementedError
 
+    def _awaited_nodes(self) -> Quorum | None:
+        """The nodes that it is waiting for, if it knows them by name. The lock is held."""
+        return None
 
-class Shared(Route):
+
+@final
+class SharedRoute(Route):
     """Stands in the table for several routes that track one ID."""
 
     def __init__(self, key: object, first: Route, second: Route) -> None:
+        Entry.__init__(self)
         self.key = key
         self.routes: dict[Route, None] = {first: None, second: None}
 
 
+@final
 class Router:
     def __init__(self) -> None:
-        self.table: dict[object, Route] = {}
+        self._table: dict[object, Any] = {}
         self._shared = 0
         self._peak = 0
+        # Made by the first `node_down`, so that a program which never calls that does not pay for it.
+        self._by_quorum: dict[Quorum, dict[Route, None]] | None = None
 
-    def add(self, keys: tuple[object, ...], route: Route) -> None:
-        table: dict[object, Any] = self.table
-        before = len(table)
-        for key in keys:
-            table.setdefault(key, route)
+    def find(self, key: object) -> Route | None:
+        route: Route | None = self._table.get(key)
+        return route
+
+    def routes(self, key: object) -> list[Route]:
+        found = self.find(key)
+        if isinstance(found, SharedRoute):
+            return list(found.routes)
+        return [] if found is None else [found]
+
+    def tracks(self, key: object, route: Route) -> bool:
+        found = self.find(key)
+        return found is route or (isinstance(found, SharedRoute) and route in found.routes)
+
+    def add(self, key: object, route: Route) -> bool:
+        """False if `route` tracks `key` already."""
+        table = self._table
         size = len(table)
-        if size - before != len(keys):
-            self._share(keys, route)
+        found = table.setdefault(key, route)
+        return len(table) > size or self._share(key, found, route)
+
+    def remove(self, key: object, route: Route) -> SharedRoute | None:
+        """Returns what may hold the last reference to a user's ID, to be released outside the lock."""
+        if self._shared:
+            found = self._table[key]
+            if isinstance(found, SharedRoute):
+                return self._unshare(found, route)
+        del self._table[key]
+        return None
+
+    def shrink(self) -> None:
+        """A dict never shrinks by deleting, so a burst would keep its table for good."""
+        size = len(self._table)
         if size > self._peak:
             self._peak = size
+        elif self._peak > _SMALL_TABLE and size * 64 < self._peak:
+            self._table = dict(self._table)
+            self._peak = size
 
-    def _share(self, keys: tuple[object, ...], route: Route) -> None:
-        """Some of `keys` were in the table already, or are listed twice."""
-        table = self.table
-        seen: set[object] = set()
-        for key in keys:
-            found = table[key]
-            if isinstance(found, Shared):
-                found.routes[route] = None
-            elif found is not route or key in seen:
-                # The table's key is replaced by one that the Shared keeps alive.
-                del table[key]
-                table[key] = Shared(key, found, route)
-                self._shared += 1
-            seen.add(key)
+    def await_nodes(self, quorum: Quorum, route: Route) -> None:
+        if self._by_quorum is not None:
+            self._by_quorum.setdefault(quorum, {})[route] = None
 
-    def remove(self, keys: tuple[object, ...], route: Route) -> list[Shared] | None:
-        """Returns what may hold the last reference to a user's ID, to be released outside the lock."""
-        table = self.table
-        emptied = None
-        if self._shared:
-            emptied = self._unshare(keys, route)
+    def stop_awaiting(self, quorum: Quorum, route: Route) -> None:
+        if self._by_quorum is not None:
+            routes = self._by_quorum[quorum]
+            del routes[route]
+            if not routes:
+                del self._by_quorum[quorum]
+
+    def awaiting(self, node: object, every_entry: Any) -> list[Route]:
+        """The routes that are waiting for `node`. `every_entry()` lists the timer heap, where all of them are."""
+        if self._by_quorum is None:
+            self._by_quorum = {}
+            for entry in every_entry():
+                quorum = entry._awaited_nodes() if isinstance(entry, Route) else None
+                if quorum is not None:
+                    self.await_nodes(quorum, entry)
+        return [route for quorum, routes in self._by_quorum.items() if node in quorum.positions for route in routes]
+
+    def _share(self, key: object, found: Route, route: Route) -> bool:
+        if self.tracks(key, route):
+            return False
+        if isinstance(found, SharedRoute):
+            found.routes[route] = None
         else:
-            for key in keys:
-                del table[key]
-        if self._peak > _SMALL_TABLE and len(table) * 64 < self._peak:
-            # A dict never shrinks by deleting, so a burst would keep its table for good.
-            self.table = dict(table)
-            self._peak = len(table)
-        return emptied
+            # The table's key is replaced by one that the shared route keeps alive.
+            del self._table[key]
+            self._table[key] = SharedRoute(key, found, route)
+            self._shared += 1
+        return True
 
-    def _unshare(self, keys: tuple[object, ...], route: Route) -> list[Shared] | None:
-        table = self.table
-        emptied: list[Shared] = []
-        for key in keys:
-            found = table.get(key)
-            if found is route:
-                del table[key]
-            elif isinstance(found, Shared):
-                found.routes.pop(route, None)
-                if not found.routes:
-                    del table[key]
-                    self._shared -= 1
-                    emptied.append(found)
-        return emptied or None
+    def _unshare(self, shared: SharedRoute, route: Route) -> SharedRoute | None:
+        del shared.routes[route]
+        if shared.routes:
+            return None
+        del self._table[shared.key]
+        self._shared -= 1
+        return shared

@@ -9,13 +9,24 @@ from __future__ import annotations
 import asyncio
 import math
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, ContextVar
 
+from taskreg.core.driver import Driver
+from taskreg.core.reactor import Reactor
 from taskreg.drivers.thread import ThreadDriver
 
 # While a loop has the timers, the thread looks at most this often. It is also how late the first timer after
 # that loop's end can be.
 _STANDBY_NS = 25_000_000
+
+# What a registry that is given no driver takes in place of an `AsyncioDriver`. Simulations set their clock here.
+default_driver: ContextVar[Driver | None] = ContextVar("taskreg.default_driver", default=None)
+
+
+def running_coroutines(reactor: Reactor) -> set[asyncio.Task[object]]:
+    """The asyncio tasks that run on this loop for `reactor`, but for the one that asks."""
+    loop = reactor.caller_loop()
+    return set() if loop is None else reactor.coroutines_on(loop) - {asyncio.current_task()}
 
 
 class AsyncioDriver(ThreadDriver):
@@ -29,14 +40,13 @@ class AsyncioDriver(ThreadDriver):
         self._armed_for = 0
         self._rearm_queued = False
 
-    def caller_loop(self) -> asyncio.AbstractEventLoop | None:
-        loop = super().caller_loop()
-        if loop is not None and loop is not self._loop:
+    def used_from(self, loop: asyncio.AbstractEventLoop) -> None:
+        if loop is not self._loop:
             with self._state:
                 if self._loop is None or not self._loop.is_running():
                     self._move_to(loop)
                     self._arm_loop(loop)
-        return loop
+            self._start_thread()
 
     def is_driving(self) -> bool:
         return super().is_driving() or self._on_own_loop()
@@ -50,6 +60,7 @@ class AsyncioDriver(ThreadDriver):
             else:
                 self._watch(self._reactor.next_deadline())
                 self._ask_loop_to_rearm()
+        self._start_thread()
 
     def closed(self) -> None:
         with self._state:
@@ -60,7 +71,7 @@ class AsyncioDriver(ThreadDriver):
         super().closed()
 
     def _on_own_loop(self) -> bool:
-        return self._loop is not None and asyncio._get_running_loop() is self._loop
+        return self._loop is not None and self.running_loop() is self._loop
 
     def _look_time(self, deadline: int) -> int:
         return deadline if self._loop is None else max(deadline, self.now_ns() + _STANDBY_NS)
@@ -94,6 +105,15 @@ class AsyncioDriver(ThreadDriver):
             if loop is self._loop:
                 self._rearm_queued = False
                 self._arm_loop(loop)
+        self._start_thread()
+
+    def _start_thread(self) -> None:
+        try:
+            super()._start_thread()
+        except RuntimeError:
+            # A running loop fires the timers without it. The thread is tried again when the loop next sets its timer.
+            if self._loop is None:
+                raise
 
     # `_state` is held from here on.
 

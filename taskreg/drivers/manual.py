@@ -6,8 +6,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from taskreg.core.reactor import Reactor
-from taskreg.drivers.base import BATCH_NS, BaseDriver
+from taskreg.core.driver import Driven
+from taskreg.drivers.base import BATCH_NS, LONGEST_SLEEP_NS, BaseDriver
+from taskreg.drivers.wakeup import Wakeup
 
 
 class ManualDriver(BaseDriver):
@@ -15,14 +16,15 @@ class ManualDriver(BaseDriver):
 
     def __init__(self) -> None:
         super().__init__()
-        self._reactors: list[Reactor] = []
+        self._reactors: list[Driven] = []
         self.forked()
 
     def run(self) -> None:
         """Fire timers as they come due, until nothing is pending."""
         with self._driving():
+            # Made now, since gevent may have replaced the locks since this driver was made.
+            self._changed = Wakeup()
             while True:
-                self._changed.clear()
                 deadline = self._fire_until(self.now_ns())
                 busy = [reactor for reactor in self._reactors if reactor.when_idle(self.wake)]
                 if not busy:
@@ -39,11 +41,15 @@ class ManualDriver(BaseDriver):
             deadline = self._fire_until(self.now_ns())
         return None if deadline is None else self.seconds_until(deadline)
 
-    def attach(self, reactor: Reactor) -> None:
+    def next_deadline(self) -> int | None:
+        """When the next timer of any of its registries is due, in nanoseconds."""
+        return min((due for due, _ in self._deadlines()), default=None)
+
+    def attach(self, reactor: Driven) -> None:
         self._reactors.append(reactor)
 
     def wake(self) -> None:
-        self._changed.set()
+        self._changed.ring()
 
     def is_driving(self) -> bool:
         return self._driver_thread == threading.get_ident()
@@ -55,7 +61,7 @@ class ManualDriver(BaseDriver):
         """Nothing runs between calls, so there is nothing to stop."""
 
     def forked(self) -> None:
-        self._changed = threading.Event()
+        self._changed = Wakeup()
         self._turn = threading.Lock()
         self._driver_thread: int | None = None
 
@@ -72,15 +78,18 @@ class ManualDriver(BaseDriver):
             turn.release()
 
     def _sleep_until(self, deadline: int | None) -> None:
-        self._changed.wait(None if deadline is None else self.seconds_until(deadline))
+        self._changed.wait(LONGEST_SLEEP_NS / 1e9 if deadline is None else self.seconds_until(deadline))
 
     def _reach(self, deadline: int) -> None:
         """Called before the timers of `deadline` fire."""
 
+    def _deadlines(self) -> list[tuple[int, Driven]]:
+        return [(due, reactor) for reactor in self._reactors if (due := reactor.next_deadline()) is not None]
+
     def _fire_until(self, limit: int) -> int | None:
         """Fire, in order, all that is due by `limit`. Returns the next deadline after that."""
         while True:
-            deadlines = [(due, reactor) for reactor in self._reactors if (due := reactor.next_deadline()) is not None]
+            deadlines = self._deadlines()
             if not deadlines:
                 return None
             deadline, reactor = min(deadlines, key=lambda pair: pair[0])

@@ -7,7 +7,9 @@ import os
 import threading
 import weakref
 
+from taskreg.common.keys import ALIAS_LOCK
 from taskreg.core.reactor import Reactor
+from taskreg.core.strand import forget_other_threads
 
 _reactors: weakref.WeakSet[Reactor] = weakref.WeakSet()
 _reactors_lock = threading.Lock()
@@ -24,6 +26,7 @@ def track(reactor: Reactor) -> None:
 def _before_fork() -> None:
     # No other thread may be halfway through a change that the child would copy.
     _reactors_lock.acquire()
+    ALIAS_LOCK.acquire()
     _held.extend(_reactors)
     for reactor in _held:
         reactor.lock.acquire()
@@ -32,14 +35,16 @@ def _before_fork() -> None:
 def _after_fork() -> None:
     for reactor in _held:
         reactor.lock.release()
+    ALIAS_LOCK.release()
     _reactors_lock.release()
     _held.clear()
 
 
 def _in_child() -> None:
+    forget_other_threads()
     for reactor in _held:
         # A random start keeps the child's IDs apart from its parent's and its siblings'.
-        _inherited.append(reactor.start_afresh(reactor.last_id + (1 + int.from_bytes(os.urandom(3)) << 32)))
+        _inherited.append(reactor.start_afresh(1 + int.from_bytes(os.urandom(3)) << 32))
         reactor.driver.forked()
     _after_fork()
 

@@ -1,6 +1,19 @@
-"""Test programs that use taskreg without sleeps or sockets."""
+"""Test without sleeping: a virtual clock, and a whole cluster on it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from taskreg.testing.clock import VirtualClock
-from taskreg.testing.network import SimNetwork
 
 __all__ = ["SimNetwork", "VirtualClock"]
+
+if TYPE_CHECKING:
+    from taskreg.testing.network import SimNetwork
+else:
+    # A test of the registry alone need not import the cluster or the scheduler.
+    _MODULES = {"SimNetwork": "network"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -4,11 +4,12 @@
 from __future__ import annotations
 
 from operator import index
-from typing import Any, Final
+from typing import Any, Final, final
 
 _index: Final[Any] = index
 
 
+@final
 class Tally:
     """A whole number that `+=` and `-=` change in place, so that a callback can count without returning."""
 

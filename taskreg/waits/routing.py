@@ -6,40 +6,36 @@ from __future__ import annotations
 from typing import Any
 
 from taskreg.common.checks import attribute
-from taskreg.core.ids import id_key
+from taskreg.common.keys import key_of
 from taskreg.core.reactor import Reactor
-from taskreg.core.router import MUST_RUN, NAMELESS, REPEAT, TAKEN, Route, Shared
+from taskreg.core.router import MUST_RUN, NAMELESS, REPEAT, TAKEN, Route, SharedRoute
 from taskreg.errors import ProtocolError
+from taskreg.quorum.answers import is_bare, is_ok
 from taskreg.wire.message import Message, decode
 
 
 def process_response(reactor: Reactor, tid: object, message: Any, sender: object, ok: object) -> bool:
-    key = id_key(tid)
-    own_sender: object = None
-    own_ok: object = True
+    key = reactor.ids.key(tid)
     if isinstance(message, Message):
         if not message.is_response:
             return _unmatched(reactor)
-        own_sender = message.sender
-        own_ok = message.ok
-    elif message is not None and type(message) is not dict:
-        if attribute(message, "TransactionId", None) is None:
-            own_sender = attribute(message, "sender", None)
-            own_ok = attribute(message, "ok", True)
-        elif message.Kind() != 0:
+        if sender is None:
+            sender = message.sender
+        is_yes = message.ok if ok is None else bool(ok)
+    elif is_bare(message) or attribute(message, "TransactionId", None) is None:
+        if sender is None and not is_bare(message):
+            sender = attribute(message, "sender", None)
+        is_yes = is_ok(message) if ok is None else bool(ok)
+    else:
+        # flatc's bindings, known by their shape so that they need not be imported.
+        if message.Kind() != 0:
             return _unmatched(reactor)
-        else:
-            # flatc's bindings, known by their shape so that they need not be imported.
-            own_sender = (message.Sender() or b"").decode()
-            own_ok = message.Status() == 0
-    if sender is None:
-        sender = own_sender
-    if isinstance(sender, str):
-        if not sender:
-            sender = None
-    elif sender is not None:
-        hash(sender)
-    outcome = route(reactor, key, message, sender, bool(own_ok if ok is None else ok))
+        if sender is None:
+            sender = (message.Sender() or b"").decode()
+        is_yes = bool(message.Status() == 0 if ok is None else ok)
+    if sender is not None:
+        sender = None if isinstance(sender, str) and not sender else key_of(sender, "a sender")
+    outcome = route(reactor, key, message, sender, is_yes)
     if outcome & NAMELESS:
         raise TypeError("a quorum needs to know who answered: give the message a sender, or pass sender=")
     return outcome & TAKEN != 0
@@ -52,7 +48,7 @@ def process_frame(reactor: Reactor, data: object) -> bool:
         return _malformed(reactor)
     if not message.is_response:
         return _unmatched(reactor)
-    outcome = route(reactor, id_key(message.raw_id), message, message.sender or None, message.ok)
+    outcome = route(reactor, reactor.ids.bytes_key(message.raw_id), message, message.sender or None, message.ok)
     if outcome & NAMELESS:
         _malformed(reactor)
     return outcome & TAKEN != 0
@@ -63,11 +59,11 @@ def route(reactor: Reactor, key: object, message: object, sender: object, ok: bo
     sharers: list[Route] | None = None
     outcome = 0
     with reactor.lock:
-        target = reactor.router.table.get(key)
+        target = reactor.router.find(key)
         if target is None:
-            reactor.counts.unmatched += 1
+            reactor.counts.note_unmatched()
             return 0
-        if isinstance(target, Shared):
+        if isinstance(target, SharedRoute):
             sharers = list(target.routes)
         else:
             outcome = target._offer(key, message, sender, ok)
@@ -77,6 +73,8 @@ def route(reactor: Reactor, key: object, message: object, sender: object, ok: bo
         return _route_to_each(reactor, sharers, key, message, sender, ok)
     if outcome & MUST_RUN:
         target._run()
+    else:
+        reactor.attend()
     return outcome
 
 
@@ -87,32 +85,31 @@ def _route_to_each(
     for target in targets:
         with reactor.lock:
             # An earlier task's callback may have ended this one.
-            shared = reactor.router.table.get(key)
-            listening = isinstance(shared, Shared) and target in shared.routes
-            outcome = target._offer(key, message, sender, ok) if listening else 0
+            outcome = target._offer(key, message, sender, ok) if reactor.router.tracks(key, target) else 0
         if outcome & MUST_RUN:
             target._run()
         combined |= outcome
     if not combined & TAKEN:
         with reactor.lock:
             _count_miss(reactor, combined)
+    reactor.attend()
     return combined
 
 
 def _count_miss(reactor: Reactor, outcome: int) -> None:
     if outcome & REPEAT:
-        reactor.counts.duplicates += 1
+        reactor.counts.note_duplicate()
     elif not outcome & NAMELESS:
-        reactor.counts.unmatched += 1
+        reactor.counts.note_unmatched()
 
 
 def _unmatched(reactor: Reactor) -> bool:
     with reactor.lock:
-        reactor.counts.unmatched += 1
+        reactor.counts.note_unmatched()
     return False
 
 
 def _malformed(reactor: Reactor) -> bool:
     with reactor.lock:
-        reactor.counts.malformed += 1
+        reactor.counts.note_malformed()
     return False

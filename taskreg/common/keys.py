@@ -1,0 +1,91 @@
+# Compiled by mypyc.
+"""Turns IDs and node names into keys that are safe to look up while a lock is held.
+
+A dict calls `__hash__` and `__eq__` on its keys. If a user wrote those, they may raise, change their answer or
+call the registry. So such a value is compared here, with no lock held, and an `Alias` stands in for it. Text,
+numbers and tuples of them are their own keys.
+"""
+
+from __future__ import annotations
+
+import weakref
+from enum import Enum
+from numbers import Number
+from types import WrapperDescriptorType
+from typing import Any, Final, final
+from uuid import UUID
+
+from librt.threading import Lock
+from mypy_extensions import mypyc_attr
+
+
+@final
+@mypyc_attr(weakrefs=True)
+class Alias:
+    """Equal values share one alias for as long as anything holds it. It is hashed and compared by identity."""
+
+    def __init__(self, value: object, bucket: AliasBucket) -> None:
+        self.value = value
+        self._bucket = bucket
+
+
+@final
+@mypyc_attr(weakrefs=True)
+class AliasBucket:
+    """The aliases of the values that have one hash."""
+
+    def __init__(self) -> None:
+        self._aliases: list[weakref.ref[Alias]] = []
+
+    def alias_for(self, value: object) -> Alias:
+        found = self._first_equal(value)
+        if found is not None:
+            return found
+        # Threads that add equal values at once all look again, and so agree on the first.
+        fresh = Alias(value, self)
+        self._aliases.append(weakref.ref(fresh, self._aliases.remove))
+        return self._first_equal(value) or fresh
+
+    def _first_equal(self, value: object) -> Alias | None:
+        for reference in self._aliases.copy():
+            alias = reference()
+            if alias is not None and (alias.value is value or alias.value == value):
+                return alias
+        return None
+
+
+ALIAS_LOCK: Final = Lock()
+_buckets: Final[weakref.WeakValueDictionary[int, AliasBucket]] = weakref.WeakValueDictionary()
+
+
+def key_of(value: object, what: str) -> object:
+    """The key for `value`. `what` names it in the error if it cannot be hashed."""
+    kind = type(value)
+    if kind is str or kind is int or _is_own_key(value):
+        return value
+    if kind.__hash__ is None:
+        raise TypeError(f"{what} must be hashable, and this {kind.__name__} is not")
+    hashed = hash(value)
+    fresh = AliasBucket()
+    with ALIAS_LOCK:
+        bucket = _buckets.setdefault(hashed, fresh)
+    return bucket.alias_for(value)
+
+
+def value_of(key: object) -> Any:
+    """The value that `key` came from."""
+    return key.value if isinstance(key, Alias) else key
+
+
+def _is_own_key(value: Any) -> bool:
+    """Whether hashing and comparing `value` runs no code of a user's."""
+    kind: Any = type(value)
+    if kind is UUID or value is None:
+        return True
+    if type(kind.__eq__) is not WrapperDescriptorType:
+        return False
+    if type(kind.__hash__) is not WrapperDescriptorType and kind.__hash__ is not Enum.__hash__:
+        return False
+    if isinstance(value, (tuple, frozenset)):
+        return all(type(item) is str or type(item) is int or _is_own_key(item) for item in value)
+    return isinstance(value, (str, bytes, Number)) or kind.__eq__ is object.__eq__

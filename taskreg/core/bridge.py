@@ -1,0 +1,232 @@
+# Compiled by mypyc.
+"""The one bridge from what a user's function returns to its outcome.
+
+An attempt, a send, a call, a handler or a job may return work that is still under way: a coroutine, a task or job,
+or a future of asyncio's or of a thread pool's. Taking that for the result would report a success that has not
+happened, so all of them come here to have it followed to its end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from inspect import isawaitable
+from types import CoroutineType, GeneratorType
+from typing import Any, Final, final
+
+from mypy_extensions import mypyc_attr
+
+from taskreg.common.checks import attribute
+from taskreg.core.coroutines import CancelledError, Ending, drop, start_task
+from taskreg.core.reactor import Reactor
+from taskreg.core.strand import Strand, Waiter
+
+_Coroutine: Final[Any] = CoroutineType
+_Generator: Final[Any] = GeneratorType
+_ThreadFuture: Final[Any] = Future
+_start_task: Final[Any] = start_task
+_LOOP_CLOSED: Final = "the event loop that it was scheduled from has closed"
+
+
+def _is_data(value: object) -> bool:
+    kind = type(value)
+    return value is None or kind is bool or kind is int or kind is str or kind is bytes or kind is dict
+
+
+def is_under_way(result: object) -> bool:
+    """Whether `result` is not a value yet, but something that will have one."""
+    kind = type(result)
+    if kind is _Coroutine:
+        return True
+    if _is_data(result):
+        return False
+    if kind is _Generator or attribute(result, "__await__", None) is not None:
+        return isawaitable(result)
+    return isinstance(result, _ThreadFuture)
+
+
+def _is_loop_future(value: object) -> bool:
+    return type(value) is not _Coroutine and type(attribute(value, "_asyncio_future_blocking", None)) is bool
+
+
+def _stands_for_another(value: object) -> bool:
+    """Whether the value of followed work is itself to be followed, as when an `await` was left out.
+
+    A job's handle, and a connection that happens to be awaitable, are values.
+    """
+    if _is_data(value):
+        return False
+    if isinstance(value, Strand):
+        return value._is_task()
+    return type(value) is _Coroutine or isinstance(value, _ThreadFuture) or _is_loop_future(value)
+
+
+def refusal(result: object, reason: str) -> TypeError:
+    """The error for work that cannot be followed."""
+    if type(result) is _Coroutine:
+        drop(result)
+    return TypeError(f"a callback returned an awaitable ({type(result).__name__}), but {reason}")
+
+
+@final
+class Follower(Waiter):
+    """Follows one result to its end."""
+
+    def __init__(self, reactor: Reactor, loop: Any, context: Any, ending: Ending, may_start: Callable[[], bool] | None, contain_exit: bool) -> None:
+        self.following = None
+        self._may_start = may_start
+        self._contain_exit = contain_exit
+        self.is_done = False
+        self.loop = loop
+        self._reactor = reactor
+        self._context = context
+        self._ending: Ending | None = ending
+        self._is_cancelled = False
+        # What is being followed now: a strand, a thread pool's future, or an asyncio task on `loop`.
+        self._work: Any = None
+        self._tasks_of_loop: set[Any] | None = None
+
+    @property
+    def task(self) -> Any:
+        """The asyncio task that is running the work, or None."""
+        return None if self._tasks_of_loop is None else self._work
+
+    def cancel(self) -> None:
+        """Stop the work, from any thread. A task or job that others wait for too is only left."""
+        if not self._is_cancelled:
+            self._is_cancelled = True
+            self._cancel_work()
+
+    def begin(self, result: Any, eager: bool) -> None:
+        if type(result) is _Coroutine:
+            self._begin_on(self.loop, result, eager)
+        elif isinstance(result, Strand):
+            self._work = result
+            result._after_end(self)
+        elif isinstance(result, _ThreadFuture):
+            self._work = result
+            result.add_done_callback(self._future_ended)
+        elif not _is_loop_future(result):
+            self._begin_on(self.loop, result, eager)
+        elif result.done():
+            self._future_ended(result)
+        else:
+            self._begin_on(result.get_loop(), result, False)
+
+    def _begin_on(self, loop: Any, awaitable: object, eager: bool) -> None:
+        if loop is None:
+            raise refusal(awaitable, "no event loop was running when it was scheduled")
+        self.loop = loop
+        if loop is self._reactor.caller_loop():
+            self.start_here(awaitable, eager)
+        elif loop.is_closed():
+            raise refusal(awaitable, _LOOP_CLOSED)
+        else:
+            # If the loop closes first, the handover says so as it is dropped.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(Handover(self, awaitable).arrive)
+
+    def start_here(self, awaitable: object, eager: bool) -> None:
+        """This is the loop's own thread."""
+        task = _start_task(awaitable, self.end, self.loop, self._context, eager, self._may_start, self._contain_exit)
+        # A task that starts eagerly may have ended, or gone on to other work, by now.
+        if self._work is None and not self.is_done:
+            self._work = task
+            self._tasks_of_loop = self._reactor.coroutines_on(self.loop)
+            self._tasks_of_loop.add(task)
+            if self._is_cancelled:
+                task.cancel()
+
+    def run(self) -> None:
+        """The strand that it follows has ended."""
+        strand: Strand = self._work
+        self._end_with(strand._outcome)
+
+    def _future_ended(self, future: Any) -> None:
+        self._end_with(future.result)
+
+    def _end_with(self, outcome: Any) -> None:
+        value: object = None
+        failure: BaseException | None = None
+        try:
+            value = outcome()
+        except BaseException as error:
+            failure = error
+        self.end(value, failure)
+
+    def end(self, value: object, error: BaseException | None) -> None:
+        if self._tasks_of_loop is not None:
+            self._tasks_of_loop.discard(self._work)
+            self._tasks_of_loop = None
+        self._work = None
+        self._may_start = None
+        if error is None and _stands_for_another(value):
+            try:
+                self._context = self._context.copy()
+                self.begin(value, False)
+            except TypeError as no_loop:
+                self.end(None, no_loop)
+            if self._is_cancelled:
+                self._cancel_work()
+            return
+        ending = self._ending
+        self._ending = None
+        self.is_done = True
+        if ending is not None:
+            ending(value, error)
+
+    def _cancel_work(self) -> None:
+        work = self._work
+        if isinstance(work, Strand):
+            if work._unwatch(self, True):
+                self.end(None, CancelledError())
+        elif isinstance(work, _ThreadFuture) or (work is not None and self.loop is self._reactor.caller_loop()):
+            work.cancel()
+        elif work is not None:
+            with suppress(RuntimeError):
+                self.loop.call_soon_threadsafe(work.cancel)
+
+
+@mypyc_attr(native_class=False)
+class Handover:
+    """Held only by another thread's loop, so that a loop which closes without running it is noticed."""
+
+    def __init__(self, follower: Follower, awaitable: object) -> None:
+        self._follower: Follower | None = follower
+        self._awaitable = awaitable
+
+    def arrive(self) -> None:
+        follower, self._follower = self._follower, None
+        assert follower is not None
+        follower.start_here(self._awaitable, False)
+
+    def __del__(self) -> None:
+        if self._follower is not None:
+            self._follower.end(None, refusal(self._awaitable, _LOOP_CLOSED))
+
+
+def follow(reactor: Reactor, result: object, loop: Any, context: Any, ending: Ending, eager: bool = False, may_start: Callable[[], bool] | None = None, contain_exit: bool = False) -> Follower:
+    """Call `ending(value, error)` once `result`, which `is_under_way`, has ended: in any thread, perhaps at once.
+
+    An awaitable runs as a task of its own on `loop` and in `context`, which nothing else may use. With `eager` it
+    starts at once where Python can do that. With no loop to run on, it is a `TypeError`. If `may_start()`
+    is false just before its first step, it is cancelled unrun. With `contain_exit`, its `SystemExit` spares the loop.
+    """
+    follower = Follower(reactor, loop, context, ending, may_start, contain_exit)
+    follower.begin(result, eager)
+    return follower
+
+
+def keep_alive(reactor: Reactor, result: object, loop: Any, context: Any, owner: int) -> Follower | None:
+    """Run what a callback returned, if it needs running. Nobody waits for it, so its failure goes to `on_error`."""
+    if not is_under_way(result) or isinstance(result, (Strand, _ThreadFuture)):
+        return None
+    return follow(reactor, result, loop, context.copy(), partial(_record_failure, reactor, owner))
+
+
+def _record_failure(reactor: Reactor, owner: int, value: object, error: BaseException | None) -> None:
+    # Anything else is a cancellation, or an exit that the loop has passed on itself.
+    if isinstance(error, Exception):
+        reactor.record(error, owner)

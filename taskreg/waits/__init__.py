@@ -1,0 +1,1 @@
+"""A module for each way of waiting, all on the core's `Task`."""

@@ -1,0 +1,226 @@
+# Compiled by mypyc.
+"""Asking a quorum's members: first requests, resends to the silent, and hedging.
+
+Nodes that were asked together are asked again together, so a quorum needs one timer for its resends and not one
+for each node. Asking is always a step of the task's strand, so it never overlaps the task's other callbacks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from taskreg.common.durations import nanoseconds, positive_nanoseconds
+from taskreg.core.backoff import RetryPolicy, checked_policy
+from taskreg.core.strand import Call
+from taskreg.core.task import Alarm
+from taskreg.core.timers import tick_after
+from taskreg.waits.quorum import Asker, QuorumTask
+
+
+class Fanout(Asker):
+    """A subclass says how one node is asked. Nodes are their keys."""
+
+    def __init__(self, task: QuorumTask[Any], retry: object, hedge: object) -> None:
+        self.following = None
+        self._task = task
+        self._ballot = task._ballot
+        self._reactor = task._reactor
+        self._retry: RetryPolicy | None = None if retry is None else checked_policy(retry, "retry")
+        self._hedge = 0 if hedge is None else positive_nanoseconds(hedge, "hedge")
+        # These three change under the lock, since the task's end changes them.
+        self._is_stopped = False
+        self._resends: list[Alarm] = []
+        self._hedge_alarm: Alarm | None = None
+        # Node -> its latest attempt, past the first; 0 if it gets no more.
+        self._attempts: dict[object, int] = {}
+        # Node -> why its latest attempt failed, and the time before which it must not be asked again.
+        self._failures: dict[object, tuple[BaseException, int]] = {}
+
+    # What a subclass fills in.
+
+    def _send(self, node: Any, attempt: int) -> None:
+        raise NotImplementedError
+
+    def _is_suspect(self, node: Any) -> bool:
+        """Whether it seems to be down, so that a hedge should ask it last."""
+        return False
+
+    # What the task calls.
+
+    def prepare(self) -> None:
+        if self._hedge:
+            quorum = self._ballot.quorum
+            self._ballot.skip(quorum.everyone ^ quorum.fewest_winners(self._suspects()))
+
+    def run(self) -> None:
+        ballot = self._ballot
+        quorum = ballot.quorum
+        self._ask(quorum.keys_of(quorum.everyone ^ ballot.unasked) if ballot.unasked else quorum.keys, 1)
+        self._set_hedge()
+
+    def voted_no(self, bit: int) -> bool:
+        unasked = self._ballot.unasked
+        return unasked != 0 and not unasked & bit and self._post(self._ask_one_more)
+
+    def send_failed(self, node: object, error: BaseException) -> None:
+        if self._retry is None:
+            self._give_up_on(node, error)
+        else:
+            self._fail_in_turn(node, 0, error)
+
+    def will_ask_again(self, node: object) -> bool:
+        latest = self._attempts.get(node, 1)
+        return self._retry is not None and not self._is_stopped and latest > 0 and self._retry.has_attempts_after(latest)
+
+    def decided(self, is_won: bool) -> None:
+        self._stop_hedging()
+        if not is_won:
+            self._stop_asking()
+            self._enqueue(self._give_up_on_failed)
+
+    def stop(self) -> None:
+        self._stop_asking()
+
+    def is_active(self) -> bool:
+        return any(alarm.is_set() for alarm in self._resends)
+
+    def last_failure(self) -> BaseException | None:
+        failures = list(self._failures.values())
+        return failures[-1][0] if failures else None
+
+    # The lock is held.
+
+    def _post(self, step: Callable[[], None]) -> bool:
+        return self._task._post(Call(step, ()))
+
+    def _enqueue(self, step: Callable[[], None]) -> None:
+        self._task._enqueue(Call(step, ()))
+
+    def _alarm(self, delay: int, step: Callable[[], None]) -> Alarm:
+        alarm = Alarm(self._task, step)
+        self._reactor.arm(alarm, tick_after(self._reactor.now_ns(), delay))
+        return alarm
+
+    def _stop_asking(self) -> None:
+        self._is_stopped = True
+        self._stop_hedging()
+        while self._resends:
+            self._reactor.disarm(self._resends.pop())
+
+    def _stop_hedging(self) -> None:
+        if self._hedge_alarm is not None:
+            self._reactor.disarm(self._hedge_alarm)
+            self._hedge_alarm = None
+
+    # Steps of the task's strand.
+
+    def _ask(self, nodes: list[object], attempt: int) -> None:
+        retry = self._retry
+        asked: list[object] = []
+        for node in nodes:
+            if attempt > 1:
+                if self._is_stopped or not self._may_ask_again(node, attempt):
+                    continue
+            elif self._is_stopped:
+                self._never_ask(node)
+                continue
+            elif retry is not None and retry.budget is not None:
+                retry.note_first_attempt(self._reactor.driver)
+            asked.append(node)
+            self._send(node, attempt)
+        if retry is not None and asked:
+            self._asked(retry, asked, attempt)
+
+    def _asked(self, retry: RetryPolicy, nodes: list[object], attempt: int) -> None:
+        """Plan to ask again those that stay silent."""
+        if retry.has_attempts_after(attempt):
+            self._ask_later(nanoseconds(retry.delay(attempt, self._reactor.driver.chance), "delay"), nodes, attempt + 1)
+
+    def _ask_later(self, delay: int, nodes: list[object], attempt: int) -> None:
+        with self._reactor.lock:
+            if not self._is_stopped:
+                if self._resends:
+                    self._resends = [alarm for alarm in self._resends if alarm.is_set()]
+                self._resends.append(self._alarm(delay, partial(self._ask, nodes, attempt)))
+
+    def _may_ask_again(self, node: object, attempt: int) -> bool:
+        if self._ballot.has_voted(node):
+            return False
+        failure = self._failures.get(node)
+        early = 0 if failure is None else failure[1] - self._reactor.now_ns()
+        if early > 0:
+            self._ask_later(early, [node], attempt)
+            return False
+        if not self._pay_for_resend():
+            self._attempts[node] = 0
+            if failure is not None:
+                self._give_up_on(node, failure[0])
+            return False
+        self._attempts[node] = attempt
+        self._failures.pop(node, None)
+        return True
+
+    def _pay_for_resend(self) -> bool:
+        return self._retry is not None and self._retry.spend_retry(self._reactor.driver)
+
+    def _never_ask(self, node: object) -> None:
+        with self._reactor.lock:
+            self._ballot.skip(self._ballot.quorum.bits_of([node]))
+            if self._ballot.all_heard():
+                self._task._settle()
+
+    def _fail_in_turn(self, node: object, attempt: int, error: BaseException) -> None:
+        """From any thread. An `attempt` of 0 is the latest."""
+        self._task._deliver(Call(self._failed, (node, attempt, error)))
+
+    def _failed(self, node: object, attempt: int, error: BaseException) -> None:
+        latest = self._attempts.get(node, 1)
+        if 0 < attempt < latest:
+            # A slow request failed after the next had begun; that one decides.
+            return
+        retry = self._retry
+        if retry is not None and latest and not self._is_stopped:
+            try:
+                if self._plan_retry(retry, node, latest, error):
+                    return
+            except Exception as predicate_error:
+                self._reactor.record(predicate_error, self._task.id)
+        self._give_up_on(node, error)
+
+    def _plan_retry(self, retry: RetryPolicy, node: object, made: int, error: BaseException) -> bool:
+        """False if `node` is not to be asked again."""
+        least = retry.least_wait(made, error)
+        if least is not None:
+            self._failures[node] = (error, self._reactor.now_ns() + nanoseconds(least, "delay"))
+        return least is not None
+
+    def _give_up_on(self, node: object, error: BaseException) -> None:
+        self._task._give_up_on(node, error)
+
+    def _give_up_on_failed(self) -> None:
+        for node, failure in list(self._failures.items()):
+            self._give_up_on(node, failure[0])
+
+    def _suspects(self) -> int:
+        quorum = self._ballot.quorum
+        return quorum.bits_of([node for node in quorum.keys if self._is_suspect(node)])
+
+    def _ask_one_more(self) -> None:
+        suspects = self._suspects()
+        with self._reactor.lock:
+            node = self._ballot.next_to_ask(suspects) if self._ballot.is_counting else None
+        if node is not None:
+            self._ask([node], 1)
+
+    def _hedge_due(self) -> None:
+        self._ask_one_more()
+        self._set_hedge()
+
+    def _set_hedge(self) -> None:
+        if self._hedge:
+            with self._reactor.lock:
+                self._stop_hedging()
+                if self._ballot.is_counting and self._ballot.unasked:
+                    self._hedge_alarm = self._alarm(self._hedge, self._hedge_due)

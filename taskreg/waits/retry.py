@@ -1,0 +1,145 @@
+# Compiled by mypyc.
+"""A task that calls `attempt()` until it succeeds."""
+
+from __future__ import annotations
+
+from typing import Any, final
+
+from taskreg.common.checks import require_callable
+from taskreg.common.durations import nanoseconds
+from taskreg.core.backoff import checked_policy
+from taskreg.core.bridge import Follower, is_under_way
+from taskreg.core.counts import FAILED, SUCCESS
+from taskreg.core.origin import run_in
+from taskreg.core.reactor import Reactor
+from taskreg.core.strand import Call
+from taskreg.core.task import Alarm, Task
+from taskreg.core.timers import NEVER, tick_after
+from taskreg.quorum import explain
+
+
+@final
+class RetryTask(Task[Any]):
+    """A `Task` that gives the value of the first attempt to succeed."""
+
+    def __init__(self, reactor: Reactor, attempt: object, policy: object) -> None:
+        require_callable(attempt, "attempt")
+        Task.__init__(self, reactor, None)
+        self._attempt = attempt
+        self._policy = checked_policy(policy, "policy")
+        self._made = 0
+        self._under_way: Follower | None = None
+        self._alarm: Alarm | None = None
+        self._result: object = None
+        self._last_failure: BaseException | None = None
+        self._is_out_of_budget = False
+        self._own_origin()
+
+    def _start(self, timeout: object) -> None:
+        now = self._reactor.now_ns()
+        # With no timeout it still waits on the heap, which is where `close` finds it.
+        tick = NEVER if timeout is None else tick_after(now, nanoseconds(timeout, "timeout"))
+        self._observe("retry")
+        self._begin(now, tick)
+
+    def _register(self, tick: int) -> bool:
+        self._reactor.arm(self, tick)
+        return self._post(Call(self._try, ()))
+
+    def _try(self) -> None:
+        if self._is_done:
+            return
+        self._made += 1
+        if self._made == 1 and self._policy.budget is not None:
+            self._policy.note_first_attempt(self._reactor.driver)
+        try:
+            result = run_in(self._own_origin().context, self._attempt)
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            self._give_up(interrupt)
+            raise
+        except BaseException as error:
+            self._attempt_ended(None, error)
+            return
+        if not is_under_way(result):
+            self._attempt_ended(result, None)
+            return
+        try:
+            self._under_way = self._follow(result, self._queue_ending)
+        except TypeError as no_loop:
+            # Trying again cannot bring a loop.
+            self._give_up(no_loop)
+
+    def _queue_ending(self, value: object, error: BaseException | None) -> None:
+        self._deliver(Call(self._attempt_ended, (value, error)))
+
+    def _attempt_ended(self, value: object, error: BaseException | None) -> None:
+        self._under_way = None
+        if self._is_done:
+            return
+        if error is None:
+            self._result = value
+            self._try_end(SUCCESS)
+            return
+        self._last_failure = error
+        wait = self._wait_after(error)
+        if wait is None:
+            self._try_end(FAILED)
+            return
+        reactor = self._reactor
+        tick = tick_after(reactor.now_ns(), nanoseconds(wait, "delay"))
+        alarm = self._alarm = Alarm(self, self._try)
+        with reactor.lock:
+            if not self._is_done:
+                reactor.arm(alarm, tick)
+
+    def _wait_after(self, error: BaseException) -> float | None:
+        driver = self._reactor.driver
+        try:
+            least: float | None = run_in(self._own_origin().context, self._policy.least_wait, self._made, error)
+        except Exception as predicate_error:
+            self._reactor.record(predicate_error, self.id)
+            return None
+        if least is None:
+            return None
+        self._is_out_of_budget = not self._policy.spend_retry(driver)
+        return None if self._is_out_of_budget else max(least, self._policy.delay(self._made, driver.chance))
+
+    def _give_up(self, error: BaseException) -> None:
+        self._last_failure = error
+        self._try_end(FAILED)
+
+    def _detach(self) -> None:
+        self._reactor.disarm(self)
+        if self._alarm is not None:
+            self._reactor.disarm(self._alarm)
+
+    def _release(self) -> None:
+        under_way = self._under_way
+        self._under_way = None
+        self._attempt = None
+        self._alarm = None
+        if self._code == SUCCESS:
+            self._last_failure = None
+        if under_way is not None:
+            under_way.cancel()
+
+    def _received(self) -> int:
+        return 1 if self._is_done and self._code == SUCCESS else 0
+
+    def _responses(self) -> list[Any]:
+        return [self._result] * self._received()
+
+    def _value(self) -> Any:
+        return self._result
+
+    def _cause(self) -> BaseException | None:
+        return self._last_failure
+
+    def _account(self, elapsed: int) -> str:
+        clauses = [] if self._last_failure is None else [f"the last failed{explain.aside(self._last_failure)}"]
+        if self._is_out_of_budget:
+            clauses.append("the retry budget is spent")
+        return explain.account(f"{self._made} attempt{'' if self._made == 1 else 's'} and no success", elapsed, clauses)
+
+    def _ending(self) -> str:
+        return "" if self._code == FAILED else Task._ending(self)

@@ -1,0 +1,112 @@
+# Compiled by mypyc.
+"""Asking a quorum's members with a function of the user's, which may return work that is still under way.
+
+That work is followed, so that its failure counts, and is cancelled when the quorum settles, so that a peer which
+hangs holds no connection past the timeout.
+"""
+
+from __future__ import annotations
+
+from typing import Any, final
+
+from taskreg.common.checks import require_callable
+from taskreg.common.keys import value_of
+from taskreg.core.bridge import Follower, is_under_way
+from taskreg.core.origin import run_in
+from taskreg.waits.fanout import Fanout
+from taskreg.waits.quorum import QuorumTask
+
+
+class Sending(Fanout):
+    """Calls `send(node)`. What that gives is no answer: answers come by `process_response`."""
+
+    def __init__(self, task: QuorumTask[Any], function: object, name: str, retry: object, hedge: object) -> None:
+        require_callable(function, name)
+        Fanout.__init__(self, task, retry, hedge)
+        self._function = function
+        self._context = task._own_origin().context
+        # Changed under the lock.
+        self._under_way: dict[Attempt, None] = {}
+
+    def stop(self) -> None:
+        Fanout.stop(self)
+        if self._under_way:
+            self._enqueue(self._cancel_attempts)
+
+    def is_active(self) -> bool:
+        return (self._ballot.is_open and len(self._under_way) > 0) or Fanout.is_active(self)
+
+    def attempt_ended(self, attempt: Attempt, value: object, error: BaseException | None) -> None:
+        """From any thread."""
+        if self._ballot.is_open:
+            if error is None:
+                self._returned(attempt.node, value)
+            else:
+                self._fail_in_turn(attempt.node, attempt.number, error)
+        with self._reactor.lock:
+            self._under_way.pop(attempt, None)
+            # A decided task that was held only for this attempt can now be let go.
+            must_run = self._ballot.is_open and not self._ballot.is_counting and not self._under_way and self._claim()
+        if must_run:
+            self._announce()
+
+    def _claim(self) -> bool:
+        return self._task._claim()
+
+    def _announce(self) -> None:
+        self._task._announce()
+
+    def _returned(self, node: object, value: object) -> None:
+        """From any thread."""
+
+    def _send(self, node: Any, attempt: int) -> None:
+        try:
+            result = run_in(self._context, self._function, value_of(node))
+        except (KeyboardInterrupt, SystemExit):
+            self._task.cancel()
+            raise
+        except BaseException as error:
+            self._failed(node, attempt, error)
+            return
+        if not is_under_way(result):
+            self._returned(node, result)
+            return
+        under_way = Attempt(self, node, attempt)
+        with self._reactor.lock:
+            self._under_way[under_way] = None
+        try:
+            under_way.follow(self._task._follow(result, under_way.ended))
+        except TypeError as no_loop:
+            # Trying again cannot bring a loop.
+            self._give_up_on(node, no_loop)
+            with self._reactor.lock:
+                del self._under_way[under_way]
+        if not self._ballot.is_open:
+            under_way.cancel()
+
+    def _cancel_attempts(self) -> None:
+        with self._reactor.lock:
+            attempts = list(self._under_way)
+        for attempt in attempts:
+            attempt.cancel()
+
+
+@final
+class Attempt:
+    """One request to one node, while it is under way."""
+
+    def __init__(self, sending: Sending, node: object, number: int) -> None:
+        self.node = node
+        self.number = number
+        self._sending = sending
+        self._follower: Follower | None = None
+
+    def follow(self, follower: Follower) -> None:
+        self._follower = follower
+
+    def ended(self, value: object, error: BaseException | None) -> None:
+        self._sending.attempt_ended(self, value, error)
+
+    def cancel(self) -> None:
+        if self._follower is not None:
+            self._follower.cancel()

@@ -1,0 +1,169 @@
+# Compiled by mypyc.
+"""Timers that call back once, or at every interval."""
+
+from __future__ import annotations
+
+from typing import Any, final
+
+from taskreg.common.checks import require_callable
+from taskreg.common.durations import Duration, nanoseconds, positive_nanoseconds
+from taskreg.core.bridge import Follower, keep_alive
+from taskreg.core.origin import Origin, run_in
+from taskreg.core.reactor import Reactor
+from taskreg.core.timers import Entry, tick_after
+
+
+class Timer(Entry):
+    """A handle on a delayed callback. As a context manager, it is cancelled on leaving."""
+
+    __slots__ = ("_args", "_callback", "_counted", "_is_cancelled", "_lone_arg", "_origin", "_reactor", "id")
+
+    def __init__(self, reactor: Reactor, callback: object, args: tuple[object, ...], counted: bool) -> None:
+        self._earlier = None
+        self._later = None
+        self._tick = 0
+        self.id = 0
+        self._is_cancelled = False
+        # The library's own timers are not `pending`, and do not use up `max_pending`.
+        self._counted = counted
+        # Each object that a pending timer keeps is more work for the collector, so one argument goes unwrapped.
+        self._lone_arg = len(args) == 1
+        self._args: Any = args[0] if len(args) == 1 else args
+        self._reactor = reactor
+        self._callback = callback
+        self._origin = reactor.origin()
+        require_callable(callback, "callback")
+
+    def done(self) -> bool:
+        """Whether it has fired or been cancelled. A repeating timer is done only when cancelled."""
+        with self._reactor.lock:
+            return not self._is_armed()
+
+    def cancelled(self) -> bool:
+        """Whether it was cancelled, and not armed again since."""
+        return self._is_cancelled
+
+    def cancel(self) -> bool:
+        """True if it was pending, and so will not run."""
+        reactor = self._reactor
+        with reactor.lock:
+            if not reactor.disarm(self):
+                return False
+            self._shut_down()
+        reactor.attend()
+        return True
+
+    def reschedule(self, delay: Duration) -> bool:
+        """Arm it for `delay` from now, whatever its state. True if it was still pending."""
+        loop = self._reactor.caller_loop()
+        was_pending = self._arm(nanoseconds(delay, "delay"))
+        first = self._origin
+        if loop is not None and loop is not first.loop and (first.loop is None or first.loop.is_closed()):
+            self._origin = Origin(loop, None, first.context)
+        return was_pending
+
+    def __enter__(self) -> Timer:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.cancel()
+
+    def __repr__(self) -> str:
+        state = "cancelled" if self._is_cancelled else "pending" if self._is_armed() else "done"
+        return f"<Timer {self.id} {state}>"
+
+    def _arm(self, delay: int) -> bool:
+        reactor = self._reactor
+        now = reactor.now_ns()
+        with reactor.lock:
+            was_pending = reactor.disarm(self)
+            if not was_pending:
+                fresh_id = reactor.admit(self._counted)
+                if self.id == 0:
+                    self.id = fresh_id
+                self._is_cancelled = False
+            self._link(now, delay)
+        try:
+            reactor.attend()
+        except BaseException:
+            # The driver could not be woken, and a call that raises registers nothing.
+            if not was_pending:
+                self.cancel()
+            raise
+        return was_pending
+
+    def _link(self, now: int, delay: int) -> None:
+        self._reactor.arm(self, tick_after(now, delay))
+
+    def _shut_down(self) -> bool:
+        self._is_cancelled = True
+        self._expire_for_good()
+        return False
+
+    def _expire(self) -> bool:
+        self._expire_for_good()
+        return True
+
+    def _expire_for_good(self) -> None:
+        if self._counted:
+            self._reactor.dismiss()
+
+    def _run(self) -> None:
+        origin = self._origin
+        try:
+            context = origin.callback_context()
+            if self._lone_arg:
+                result = run_in(context, self._callback, self._args)
+            elif self._args:
+                result = run_in(context, self._callback, *self._args)
+            else:
+                result = run_in(context, self._callback)
+            if result is not None:
+                self._started(keep_alive(self._reactor, result, origin.loop, context, self.id))
+        except BaseException as error:
+            self._reactor.report(error, self.id)
+
+    def _started(self, coroutine: Follower | None) -> None:
+        pass
+
+
+@final
+class RepeatingTimer(Timer):
+    """A timer whose beats are counted from the first, so they do not drift. Those that are missed merge into one."""
+
+    def __init__(
+        self, reactor: Reactor, callback: object, args: tuple[object, ...], counted: bool, interval: int
+    ) -> None:
+        Timer.__init__(self, reactor, callback, args, counted)
+        self._interval = interval
+        self._due = 0
+        self._last_beat: Follower | None = None
+
+    def _link(self, now: int, delay: int) -> None:
+        self._due = now + delay
+        Timer._link(self, now, delay)
+
+    def _started(self, coroutine: Follower | None) -> None:
+        self._last_beat = coroutine
+
+    def _expire(self) -> bool:
+        missed = max(0, self._reactor.now_ns() - self._due) // self._interval
+        self._link(self._due, (missed + 1) * self._interval)
+        # A slow coroutine misses beats as a slow function does, instead of piling up.
+        last = self._last_beat
+        return last is None or last.is_done or bool(last.loop.is_closed())
+
+
+def start_timer(reactor: Reactor, delay: object, callback: object, args: tuple[object, ...], counted: bool) -> Timer:
+    timer = Timer(reactor, callback, args, counted)
+    timer._arm(nanoseconds(delay, "delay"))
+    return timer
+
+
+def start_repeating(
+    reactor: Reactor, interval: object, callback: object, args: tuple[object, ...], counted: bool
+) -> Timer:
+    length = positive_nanoseconds(interval, "interval")
+    timer = RepeatingTimer(reactor, callback, args, counted, length)
+    timer._arm(length)
+    return timer

@@ -76,10 +76,10 @@ class PostgresServer:
 
         return psycopg.connect(self.url(), autocommit=True)
 
-    def new_database(self):
+    def new_database(self, encoding="UTF8"):
         name = f"jobs{next(self._numbers)}"
         with self.connect() as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
         return self.url(name)
 
     def start(self):

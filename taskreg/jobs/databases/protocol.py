@@ -18,6 +18,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
+from taskreg.jobs.errors import StoreUnavailable
+
 T = TypeVar("T")
 Dialect = Literal["sqlite", "postgresql"]
 Values = Sequence[object]
@@ -31,6 +33,15 @@ MAX_TRIES = 20
 
 class Raced(Exception):
     """Raised by an operation that another transaction has overtaken. It is rolled back and run again."""
+
+
+def retrying(name: str, attempt: Callable[[], T]) -> T:
+    for _ in range(MAX_TRIES):
+        try:
+            return attempt()
+        except Raced:
+            continue
+    raise StoreUnavailable(f"the store {name} is too busy: {MAX_TRIES} tries each lost to another writer")
 
 
 class Connection(Protocol):
@@ -102,8 +113,8 @@ class Database(Protocol):
         """Run an operation and commit it, or roll it back if it raises.
 
         It may be run more than once, and on another thread, so it has no effect but its statements and its result.
-        A holder of claims gives its `lease` in seconds: the call then waits behind no other of this process, and a
-        server that stops answering is given up within a third of that time.
+        A holder of claims gives its `lease` in seconds. On PostgreSQL the call then waits behind no other, and a
+        server that stops answering is given up in a sixth of that time.
         """
 
     def migrate(self, operation: Callable[[Connection], T]) -> T:

@@ -12,7 +12,8 @@ from wire.cpp_peer import PROTOCOL
 import taskreg.wire.payload
 from taskreg.errors import ProtocolError
 from taskreg.wire import FrameReader, Message, size_prefixed
-from taskreg.wire.payload import MAX_DEPTH, pack, unpack
+from taskreg.wire.payload import pack, unpack
+from taskreg.wire.scan import MAX_DEPTH
 
 JUDGED_SHARE = 8  # one frame in this many goes to the C++ verifier
 FRAME_LIMIT = 40  # small, so that inputs often pass it

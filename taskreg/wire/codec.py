@@ -24,6 +24,11 @@ _PADDING: Final = [b"", b"\0\0\0", b"\0\0", b"\0"]  # to a multiple of 4, by len
 _TERMINATOR: Final = [b"\0\0\0\0", b"\0\0\0", b"\0\0", b"\0"]  # the same, but at least one NUL
 _BULK_SIZE: Final = 1024  # a payload past this size is copied once, not through the writer
 
+# A few names come again and again. One string for each saves making it, hashing it and keeping its copies.
+_names: Final[dict[bytes, str]] = {}
+_MAX_NAMES: Final = 4096
+_MAX_NAME_SIZE: Final = 64
+
 # A bit for each optional field, in the order that `encode` writes them.
 _HAS_TIMEOUT: Final = 1
 _HAS_SENT: Final = 2
@@ -91,18 +96,8 @@ def encode(
     recipient: str = "",
     sent_us: int = 0,
     tracestate: str = "",
-    head_only: bool = False,
 ) -> bytes:
-    """Encode straight from fields of exactly these types; with `prefixed`, ready for a stream.
-
-    With `head_only` it stops where the payload's bytes would start, so that frames for several peers can share
-    one large payload. The frame is then the head, the payload, and `padding(payload)`.
-    """
-    if len(raw_id) != 16:
-        raise ValueError(f"a transaction ID has 16 bytes, not {len(raw_id)}")
-    if not (0 <= kind <= 255 and 0 <= status <= 255 and 0 <= timeout_ms <= MAX_TIMEOUT_MS):
-        raise ValueError(f"kind {kind}, status {status} or timeout_ms {timeout_ms} does not fit its field")
-
+    """Encode straight from fields of exactly these types; with `prefixed`, ready for a stream."""
     # Each string or vector is a 4-byte offset in the table and, after the table, its length and padded data.
     present: i64 = 0
     links: i64 = 0
@@ -112,8 +107,6 @@ def encode(
         present |= _HAS_TIMEOUT
         size += 4
     if sent_us:
-        if sent_us < 0 or sent_us >> 32 > 0xFFFFFFFF:
-            raise ValueError(f"sent_us {sent_us} does not fit its field")
         present |= _HAS_SENT
         size += 8
     if sender:
@@ -162,13 +155,7 @@ def encode(
     if prefixed:
         write_u32_le(out, int(size))
     out.write(start)
-    out.write(raw_id)
-    write_u32_le(out, kind | status << 8)
-    if timeout_ms:
-        write_u32_le(out, timeout_ms)
-    if sent_us:
-        write_u32_le(out, sent_us & 0xFFFFFFFF)
-        write_u32_le(out, sent_us >> 32)
+    write_numbers(out, raw_id, kind, status, timeout_ms, sent_us)
     distance = links  # from the next offset to its data
     if sender:
         distance = _write_link(out, distance, sender_utf8)
@@ -198,18 +185,40 @@ def encode(
         _write_string(out, tracestate_utf8)
     if length:
         write_u32_le(out, int(length))
-        if head_only:
-            return out.getvalue()
-        if length > _BULK_SIZE:
-            return b"".join([out.getvalue(), payload, _PADDING[length & 3]])
-        out.write(payload)
-        out.write(_PADDING[length & 3])
+        return write_payload(out, payload)
     return out.getvalue()
 
 
-def padding(payload: bytes) -> bytes:
-    """The zeros that end a frame with this payload."""
-    return _PADDING[len(payload) & 3]
+def padding(payload_size: int) -> bytes:
+    """The zeros that end a frame with a payload of this size."""
+    return _PADDING[payload_size & 3]
+
+
+def write_payload(out: BytesWriter, payload: bytes) -> bytes:
+    """End a frame that has been written up to its payload's first byte."""
+    length = len(payload)
+    if length > _BULK_SIZE:
+        return b"".join([out.getvalue(), payload, _PADDING[length & 3]])
+    out.write(payload)
+    out.write(_PADDING[length & 3])
+    return out.getvalue()
+
+
+def write_numbers(out: BytesWriter, raw_id: bytes, kind: int, status: int, timeout_ms: int, sent_us: int) -> None:
+    """Write the part of the table that holds values, not offsets."""
+    if len(raw_id) != 16:
+        raise ValueError(f"a transaction ID has 16 bytes, not {len(raw_id)}")
+    if not (0 <= kind <= 255 and 0 <= status <= 255 and 0 <= timeout_ms <= MAX_TIMEOUT_MS):
+        raise ValueError(f"kind {kind}, status {status} or timeout_ms {timeout_ms} does not fit its field")
+    out.write(raw_id)
+    write_u32_le(out, kind | status << 8)
+    if timeout_ms:
+        write_u32_le(out, timeout_ms)
+    if sent_us:
+        if not 0 <= sent_us >> 32 <= 0xFFFFFFFF:
+            raise ValueError(f"sent_us {sent_us} does not fit its field")
+        write_u32_le(out, sent_us & 0xFFFFFFFF)
+        write_u32_le(out, sent_us >> 32)
 
 
 def _write_link(out: BytesWriter, distance: i64, utf8: bytes) -> i64:
@@ -264,9 +273,9 @@ def locate_fields(data: bytes) -> Fields:
         at = int(read_u16_le(data, vtable + 8)) if vtable_size > 8 else 0
         status: i64 = data[table + at] if at else 0
         at = int(read_u16_le(data, vtable + 10)) if vtable_size > 10 else 0
-        sender = _read_string(data, table + at) if at else ""
+        sender = _read_name(data, table + at) if at else ""
         at = int(read_u16_le(data, vtable + 12)) if vtable_size > 12 else 0
-        action = _read_string(data, table + at) if at else ""
+        action = _read_name(data, table + at) if at else ""
         at = int(read_u16_le(data, vtable + 14)) if vtable_size > 14 else 0
         start: i64 = 0
         end: i64 = 0
@@ -277,20 +286,20 @@ def locate_fields(data: bytes) -> Fields:
             raise ProtocolError("malformed message: timeout_ms is misaligned")
         timeout_ms: i64 = int(read_u32_le(data, table + at)) if at else 0
         at = int(read_u16_le(data, vtable + 18)) if vtable_size > 18 else 0
-        traceparent = _read_string(data, table + at) if at else ""
+        traceparent = _read_utf8(data, table + at).decode() if at else ""
         if vtable_size <= 24:
             return raw_id, kind, status, sender, action, start, end, timeout_ms, traceparent, "", "", 0, ""
 
         at = int(read_u16_le(data, vtable + 24))
-        cluster = _read_string(data, table + at) if at else ""
+        cluster = _read_name(data, table + at) if at else ""
         at = int(read_u16_le(data, vtable + 26)) if vtable_size > 26 else 0
-        recipient = _read_string(data, table + at) if at else ""
+        recipient = _read_name(data, table + at) if at else ""
         at = int(read_u16_le(data, vtable + 28)) if vtable_size > 28 else 0
         if at & 3:
             raise ProtocolError("malformed message: sent_us is misaligned")
         sent_us = int(read_u32_le(data, table + at)) | int(read_u32_le(data, table + at + 4)) << 32 if at else 0
         at = int(read_u16_le(data, vtable + 30)) if vtable_size > 30 else 0
-        state = _read_string(data, table + at) if at else ""
+        state = _read_utf8(data, table + at).decode() if at else ""
     except IndexError:
         raise ProtocolError(f"malformed message: cut short, or points outside its {size} bytes") from None
     except UnicodeDecodeError:
@@ -310,8 +319,20 @@ def _locate_vector(data: bytes, field: i64) -> tuple[i64, i64]:
     return start, start + length
 
 
-def _read_string(data: bytes, field: i64) -> str:
+def _read_utf8(data: bytes, field: i64) -> bytes:
     start, end = _locate_vector(data, field)
     if data[end]:
         raise ProtocolError("malformed message: a string does not end in NUL")
-    return data[start:end].decode()
+    return data[start:end]
+
+
+def _read_name(data: bytes, field: i64) -> str:
+    utf8 = _read_utf8(data, field)
+    name = _names.get(utf8)
+    if name is None:
+        name = utf8.decode()
+        if len(utf8) <= _MAX_NAME_SIZE:
+            if len(_names) >= _MAX_NAMES:
+                _names.clear()
+            _names[utf8] = name
+    return name

@@ -40,12 +40,18 @@ class FrameReader:
         self.error: ProtocolError | None = None
         self._prefix = b""  # the start of a size that was split between chunks
         self._parts: list[Any] = []  # the start of a frame that was split between chunks
+        self._size = 0  # of that frame
         self._missing = 0  # how many bytes `_parts` still lacks
 
     @property
     def buffered(self) -> int:
         """How many bytes wait for the rest of their frame. Not 0 at the end of a stream that was cut."""
-        return 4 + sum([len(part) for part in self._parts]) if self._missing else len(self._prefix)
+        return 4 + self._size - self._missing if self._missing else len(self._prefix)
+
+    @property
+    def awaited(self) -> int:
+        """The size of the frame that has begun and not ended; 0 if there is none."""
+        return self._size if self._missing else 0
 
     def feed(self, data: object) -> list[bytes]:
         """Take the stream's next bytes, and give the frames that they complete, without their sizes."""
@@ -78,6 +84,7 @@ class FrameReader:
                 at = end
             elif size > end - at:
                 self._keep(memoryview(chunk)[at:])
+                self._size = size
                 self._missing = size - (end - at)
                 at = end
             else:

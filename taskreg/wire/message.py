@@ -8,13 +8,16 @@ its frame, and the payload is copied out of it, and unpacked, only when somebody
 import enum
 import math
 from collections.abc import Callable
-from typing import Any, Final, final
+from typing import Any, Final, TypeVar, final
 from uuid import UUID
 
 from mypy_extensions import i64, mypyc_attr
 
+from taskreg.errors import ProtocolError
 from taskreg.wire.codec import MAX_SENT_US, MAX_TIMEOUT_MS, Fields, as_bytes, clamp_timeout, encode, locate_fields
-from taskreg.wire.payload import pack, unpack
+from taskreg.wire.payload import pack, unpack_part
+
+T = TypeVar("T")
 
 
 class Kind(enum.IntEnum):
@@ -52,19 +55,19 @@ class Message:
         "_clock",
         "_deadline_ns",
         "_end",
-        "_kind",
         "_source",
         "_start",
-        "_status",
         "_uuid",
         "action",
         "cluster",
         "is_response",
+        "kind_code",
         "ok",
         "raw_id",
         "recipient",
         "sender",
         "sent_us",
+        "status_code",
         "timeout_ms",
         "traceparent",
         "tracestate",
@@ -110,8 +113,8 @@ class Message:
                 tracestate if type(tracestate) is str else _text(tracestate, "tracestate"),
             )
         self.raw_id: Final[bytes] = fields[0]
-        self._kind: Final[i64] = fields[1]
-        self._status: Final[i64] = fields[2]
+        self.kind_code: Final[i64] = fields[1]
+        self.status_code: Final[i64] = fields[2]
         self.sender: Final[str] = fields[3]
         self.action: Final[str] = fields[4]
         self._source: Final[bytes] = source
@@ -141,12 +144,12 @@ class Message:
     @property
     def kind(self) -> Any:
         """A `Kind`, or a plain int that a later schema defines."""
-        return _KINDS[self._kind] if self._kind < len(_KINDS) else self._kind
+        return _KINDS[self.kind_code] if self.kind_code < len(_KINDS) else self.kind_code
 
     @property
     def status(self) -> Any:
         """A `Status`, or a plain int that a later schema defines."""
-        return _STATUSES[self._status] if self._status < len(_STATUSES) else self._status
+        return _STATUSES[self.status_code] if self.status_code < len(_STATUSES) else self.status_code
 
     @property
     def payload(self) -> bytes:
@@ -159,16 +162,34 @@ class Message:
         return self._end - self._start
 
     @property
+    def frame_size(self) -> int:
+        """The bytes that this message keeps alive: its frame if it was decoded, and otherwise its payload."""
+        return len(self._source)
+
+    @property
     def is_request(self) -> bool:
         """Whether `kind` is `REQUEST`. A kind from a later schema is neither this nor a response."""
-        return self._kind == 1
+        return self.kind_code == 1
 
     @property
     def body(self) -> Any:
         """The payload, unpacked on first use; None if it is empty. ProtocolError if it is not MessagePack."""
         if self._body is None:
-            self._body = unpack(self.payload)
+            self._body = unpack_part(self._source, self._start, self._end)
         return self._body
+
+    def body_as(self, kind: type[T]) -> T:
+        """The body as a dataclass, a pydantic model or any other type. ProtocolError names a field that does not fit.
+
+        All but pydantic models need the `typed` extra.
+        """
+        from taskreg.wire.typed import convert  # on demand, since it is slow to import
+
+        try:
+            return convert(self.body, kind)
+        except ValueError as error:
+            name = kind.__name__ if isinstance(kind, type) else kind
+            raise ProtocolError(f"the body is not a valid {name}: {error}") from None
 
     def time_left(self) -> float | None:
         """The seconds that a request's caller will still wait, never below 0; None if it set no limit.
@@ -190,8 +211,8 @@ class Message:
         """This message as FlatBuffers bytes, with no size prefix."""
         return encode(
             self.raw_id,
-            self._kind,
-            self._status,
+            self.kind_code,
+            self.status_code,
             self.sender,
             self.action,
             self.payload,

@@ -1,46 +1,166 @@
 # Compiled by mypyc.
-"""A message's body to and from MessagePack.
+"""A message's body, or a durable job's arguments, to and from MessagePack.
 
-Sender and receiver hold the bytes to the same `_check`, so whatever packs also unpacks, and a hostile payload
-is refused before msgpack allocates what its headers claim.
+Whatever packs also unpacks: the sender is held to the same limits as the receiver, so a mistake shows where it
+was made. msgpack does the packing. This module keeps it within those limits, and adds the types that it lacks.
 """
 
 import sys
-from datetime import datetime
-from typing import Any, Final
+from collections.abc import Callable
+from typing import Any, Final, final
 from uuid import UUID
 
 import msgpack
-from librt.strings import read_u16_be, read_u32_be
 from mypy_extensions import i64
 
 from taskreg.errors import ProtocolError
-from taskreg.wire.codec import as_bytes
-
-MAX_DEPTH: Final = 100  # lists and dicts inside one another
-MAX_OBJECTS: Final = 1_000_000  # lists, dicts and extension values: one byte can stand for 64 in memory
-MAX_COLLISIONS: Final = 16  # UUID keys with one hash: a dict of many takes quadratic time to fill
-
-_UUID_CODE: Final = 2
-# msgpack interns the string keys of a map, and Python 3.12 alone never frees an interned string.
-_KEYS_WOULD_LEAK: Final = sys.version_info[:2] == (3, 12)
-_KEPT_PACKER_SIZE: Final = 128 * 1024  # a packer's buffer never shrinks, so one that grew is let go
-
-# By first byte: the whole size of a number, constant or short string; 0 for every other kind of value.
-_PLAIN_SIZE: Final = (
-    b"\1" * 0x80  # positive integers
-    + bytes(0x20)  # short maps and arrays
-    + bytes(range(1, 33))  # short strings
-    + bytes([1, 0, 1, 1, 0, 0, 0, 0, 0, 0, 5, 9, 2, 3, 5, 9, 2, 3, 5, 9]).ljust(0x20, b"\0")  # nil to int 64
-    + b"\1" * 0x20  # negative integers
+from taskreg.wire.codec import MAX_MESSAGE_SIZE, as_bytes
+from taskreg.wire.collisions import MAX_COLLISIONS, checked_dict, checked_members
+from taskreg.wire.scan import (
+    FROZENSET_TAG,
+    MAX_DEPTH,
+    MAX_OBJECTS,
+    MAX_SET_DEPTH,
+    MAY_COLLIDE,
+    OWN_EXTENSION,
+    SET_TAG,
+    TOO_DEEP,
+    TOO_MANY,
+    is_container,
+    is_map,
+    scan,
 )
-# By first byte, from 0xC0: how many bytes hold the length that follows it.
-_LENGTH_SIZE: Final = bytes([0, 0, 0, 0, 1, 2, 4, 1, 2, 4] + [0] * 15 + [1, 2, 4, 2, 4, 2, 4])
 
-_Packer: Final = msgpack.Packer
+# msgpack interns the string keys of a map. Python 3.12 and the free-threaded builds never free an interned string.
+_KEYS_WOULD_LEAK: Final = sys.version_info[:2] == (3, 12) or "free-threading" in sys.version
+_KEPT_PACKER_SIZE: Final = 128 * 1024  # a packer's buffer never shrinks, so one that grew is let go
+_COPIED_SIZE: Final = 4096  # below this, a copy costs less than a view
+_LONG: Final = 64  # a container of this many items is measured once, however often a body holds it
+
+_ExtType: Final = msgpack.ExtType
 _Unpacker: Final = msgpack.Unpacker
 _unpackb: Final = msgpack.unpackb
-_idle_packers: Final[list[Any]] = []  # taking one out makes it the caller's own, across threads and re-entry
+_UUID: Final[Any] = UUID
+
+
+@final
+class _BodyPacker:
+    """Packs one body at a time, and measures it first.
+
+    msgpack cannot be stopped once it has begun, and a few lists that hold one another many times over would
+    expand to gigabytes. Measuring stops as soon as a limit is passed.
+    """
+
+    def __init__(self, set_depth: i64 = 0) -> None:
+        self._msgpack = msgpack.Packer(default=self._convert, datetime=True, buf_size=1024)
+        self._pack: Callable[[object], bytes] = self._msgpack.pack
+        self._set_depth = set_depth
+        self._objects: i64 = 0
+        self._least_size: i64 = 0
+        self._is_plain = True  # whether it has only text keys and built-in types, so that measuring it is enough
+        # By identity and depth: a long container, which is thereby kept alive, and its objects and size.
+        self._measured: dict[int, tuple[object, int, int]] | None = None
+
+    def pack(self, body: object) -> bytes:
+        self._objects = 0
+        self._least_size = 0
+        self._is_plain = True
+        self._measure(body, 0)
+        payload = self._pack(body)
+        self._measured = None
+        if not self._is_plain and (found := scan(payload, 0, len(payload))):
+            _load(payload, 0, len(payload), found)  # a datetime may be out of range, or keys may collide
+        return payload
+
+    def _measure(self, value: Any, depth: i64) -> None:
+        kind = type(value)
+        if kind is str:
+            text: str = value
+            self._least_size += len(text)
+        elif kind is int or kind is float or kind is bool or value is None:
+            return
+        elif kind is dict or kind is list or kind is tuple:
+            self._measure_container(value, depth)
+        elif kind is bytes:
+            self._least_size += len(value)
+        else:
+            self._is_plain = False
+            if isinstance(value, _ExtType):
+                self._least_size += len(value.data)
+            elif isinstance(value, (dict, list, tuple)):
+                self._measure_container(value, depth)
+            elif isinstance(value, (str, bytes, bytearray, memoryview)):
+                self._least_size += len(value)
+
+    def _measure_container(self, value: Any, depth: i64) -> None:
+        if depth == MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
+        length: i64 = len(value)
+        objects, size = self._objects, self._least_size
+        known = self._measured.get(id(value) * MAX_DEPTH + int(depth)) if length >= _LONG and self._measured else None
+        if known is not None:
+            self._objects += known[1]
+            self._least_size += known[2]
+        else:
+            self._objects += 1
+            self._least_size += length
+            if isinstance(value, dict):
+                for key, item in value.items():
+                    if isinstance(key, str):
+                        self._least_size += len(key)
+                    else:
+                        self._is_plain = False
+                        self._measure(key, depth + 1)
+                    if type(item) is not int:
+                        self._measure(item, depth + 1)
+            else:
+                items: list[object] = value if isinstance(value, list) else list(value)
+                for item in items:
+                    if type(item) is not int:
+                        self._measure(item, depth + 1)
+            if length >= _LONG and depth:
+                self._measured = self._measured or {}
+                found = value, int(self._objects - objects), int(self._least_size - size)
+                self._measured[id(value) * MAX_DEPTH + int(depth)] = found
+        if self._objects > MAX_OBJECTS:
+            raise ValueError(TOO_MANY)
+        if self._least_size > MAX_MESSAGE_SIZE:
+            raise ValueError("it would take more than 2 GiB")
+
+    def _convert(self, value: Any) -> object:
+        """Called by msgpack for a value that it has no form for."""
+        if isinstance(value, _UUID):
+            return _ExtType(OWN_EXTENSION, value.bytes)
+        if isinstance(value, (set, frozenset)):
+            return self._convert_set(value)
+        from taskreg.wire.values import simplified  # on demand, since `decimal` is slow to import
+
+        simple = simplified(value)
+        if isinstance(simple, (UUID, set, frozenset)):  # the value of an enum
+            return self._convert(simple)
+        self._measure(simple, 0)
+        return simple
+
+    def _convert_set(self, value: Any) -> object:
+        from taskreg.wire.values import tagged
+
+        if self._set_depth == MAX_SET_DEPTH:
+            raise ValueError(f"its sets nest deeper than {MAX_SET_DEPTH} levels")
+        members = list(value)
+        self._objects += len(members)
+        self._measure(members, 0)
+        # Sorted, so that equal sets give equal bytes in every process. A stored job is compared by them.
+        inner = _BodyPacker(self._set_depth + 1)
+        data = inner.pack_sorted(members)
+        return tagged(FROZENSET_TAG if isinstance(value, frozenset) else SET_TAG, data)
+
+    def pack_sorted(self, members: list[object]) -> bytes:
+        """An array of `members`, which the caller has measured, in the order of their bytes."""
+        header: bytes = self._msgpack.pack_array_header(len(members))
+        return header + b"".join(sorted([self._pack(member) for member in members]))
+
+
+_idle_packers: Final[list[_BodyPacker]] = []  # taking one out makes it the caller's, across threads and re-entry
 
 
 def pack(body: object) -> bytes:
@@ -50,11 +170,9 @@ def pack(body: object) -> bytes:
     try:
         packer = _idle_packers.pop()
     except IndexError:
-        packer = _Packer(default=_pack_other, datetime=True).pack
+        packer = _BodyPacker()
     try:
-        payload: bytes = packer(body)
-        if _check(payload):
-            _load(payload, True)  # a datetime or a ready-made extension value may be out of range
+        payload = packer.pack(body)
     except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"cannot send this body: {error}") from None
     if len(payload) <= _KEPT_PACKER_SIZE:
@@ -65,144 +183,64 @@ def pack(body: object) -> bytes:
 def unpack(payload: object) -> Any:
     """The body in a payload; None if it is empty. ProtocolError unless it is MessagePack within limits."""
     data = as_bytes(payload, "payload")
-    if not data:
+    return unpack_part(data, 0, len(data))
+
+
+def unpack_part(data: bytes, start: i64, end: i64) -> Any:
+    """`unpack(data[start:end])`, without a copy of a large payload."""
+    if start == end:
         return None
     try:
-        return _load(data, _check(data))
+        return _load(data, start, end, scan(data, start, end))
     except (ValueError, OverflowError) as error:
         raise ProtocolError(f"the payload is not a valid MessagePack body: {error}") from None
 
 
-def _load(payload: bytes, has_extensions: bool) -> Any:
-    """The value in a payload that has passed `_check`."""
-    if not _KEYS_WOULD_LEAK:
-        # Keywords are a large part of what a small body costs.
-        if not has_extensions:
+def _load(data: bytes, start: i64, end: i64, found: i64) -> Any:
+    """The value in a part of `data` in which `scan` has found `found`."""
+    payload: object = data
+    if end - start < len(data):
+        payload = data[start:end] if end - start < _COPIED_SIZE else memoryview(data)[start:end]
+    try:
+        if _KEYS_WOULD_LEAK:
+            unpacker = _Unpacker(max_buffer_size=end - start, timestamp=3, ext_hook=_load_extension)
+            unpacker.feed(payload)
+            return _load_next(data, start, unpacker)
+        if not found:  # keywords are a large part of what a small body costs
             return _unpackb(payload, strict_map_key=False)
-        return _unpackb(payload, strict_map_key=False, timestamp=3, ext_hook=_unpack_extension)
-    unpacker = _Unpacker(max_buffer_size=len(payload), timestamp=3, ext_hook=_unpack_extension)
-    unpacker.feed(payload)
-    return _load_next(payload, unpacker)
+        hook = checked_dict if found & MAY_COLLIDE else None
+        return _unpackb(payload, strict_map_key=False, timestamp=3, ext_hook=_load_extension, object_pairs_hook=hook)
+    except TypeError as error:  # a signalling NaN has no hash
+        raise ValueError(f"a dict key or a member of a set cannot be used: {error}") from None
 
 
-def _load_next(payload: bytes, unpacker: Any) -> object:
+def _load_next(data: bytes, start: int, unpacker: Any) -> object:
     """Build the containers here, so that msgpack never sees a string as a key."""
     at: int = unpacker.tell()
-    first = payload[at]
-    if not _is_container(first):
+    first = data[start + at]
+    if not is_container(first):
         return unpacker.unpack()
-    if not _is_map(first):
-        return [_load_next(payload, unpacker) for _ in range(unpacker.read_array_header())]
-    return {unpacker.unpack(): _load_next(payload, unpacker) for _ in range(unpacker.read_map_header())}
+    if not is_map(first):
+        return [_load_next(data, start, unpacker) for _ in range(unpacker.read_array_header())]
+    length: int = unpacker.read_map_header()
+    if length <= MAX_COLLISIONS:
+        return {unpacker.unpack(): _load_next(data, start, unpacker) for _ in range(length)}
+    return checked_dict([(unpacker.unpack(), _load_next(data, start, unpacker)) for _ in range(length)])
 
 
-def _pack_other(value: object) -> object:
-    if isinstance(value, UUID):
-        return msgpack.ExtType(_UUID_CODE, value.bytes)
-    if isinstance(value, int):
-        raise ValueError("an integer is outside -2**63 to 2**64 - 1")
-    if isinstance(value, datetime):
-        if value.utcoffset() is None:
-            raise ValueError(f"the datetime {value} has no time zone")
-        return datetime.combine(value.date(), value.timetz())  # msgpack takes no subclass
-    raise TypeError(f"cannot send this body: MessagePack has no form for type {type(value).__name__}")
+def _load_extension(code: int, data: bytes) -> object:
+    if code != OWN_EXTENSION:
+        return _ExtType(code, data)
+    if len(data) == 16:
+        return _UUID(bytes=data)
+    data = data.removeprefix(b"\0")
+    if len(data) < 2:
+        raise ValueError("an extension value of code 2 is too short")
+    tag, content = data[0], data[1:]
+    if tag == SET_TAG or tag == FROZENSET_TAG:
+        # Members must be hashable, so here arrays are tuples.
+        members = checked_members(list(_unpackb(content, use_list=False, timestamp=3, ext_hook=_load_extension)))
+        return set(members) if tag == SET_TAG else frozenset(members)
+    from taskreg.wire.values import from_tagged
 
-
-def _unpack_extension(code: int, data: bytes) -> object:
-    return UUID(bytes=data) if code == _UUID_CODE else msgpack.ExtType(code, data)
-
-
-def _check(payload: bytes) -> bool:
-    """Raise ValueError unless this is one whole value within the limits. True if it has extension values."""
-    at: i64 = 0
-    objects: i64 = 0
-    depth: i64 = 0
-    left: i64 = 1  # values still to come in the innermost container; a map counts keys and values
-    in_map = has_extensions = False
-    # For each container round that one which has more to come: its `left`, `depth` and `in_map`, in one number.
-    outer: list[int] | None = None
-    uuid_keys: dict[int, set[int]] | None = None
-    try:
-        while True:
-            while left:
-                size: i64 = _PLAIN_SIZE[payload[at]]
-                if not size:
-                    break
-                at += size
-                left -= 1
-            if not left:
-                if not outer:
-                    break
-                left = outer.pop()
-                in_map = left & 1 == 1
-                depth = left >> 1 & 255
-                left >>= 9
-                continue
-
-            is_key = in_map and left & 1 == 0
-            left -= 1
-            first: i64 = payload[at]
-            at, length = _read_header(payload, at, first)
-            if _is_container(first):
-                if is_key:
-                    raise ValueError("a dict key is a tuple, list or dict")
-                if depth == MAX_DEPTH:
-                    raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
-                if left:
-                    if outer is None:
-                        outer = []
-                    outer.append(left << 9 | depth << 1 | (1 if in_map else 0))
-                depth += 1
-                in_map = _is_map(first)
-                left = length * 2 if in_map else length
-                objects += 1
-            elif 0xC7 <= first <= 0xD8:  # an extension: its code, then its data
-                if is_key and payload[at] == _UUID_CODE and length == 16:
-                    uuid_keys = _note_uuid_key(uuid_keys or {}, payload[at + 1 : at + 17])
-                at += 1 + length
-                has_extensions = True
-                objects += 1
-            else:
-                at += length
-            if objects > MAX_OBJECTS:
-                raise ValueError(f"it has more than {MAX_OBJECTS:,} lists, dicts and extension values")
-        if at > len(payload):
-            raise IndexError
-    except IndexError:
-        raise ValueError("it is cut short") from None
-    if at < len(payload):
-        raise ValueError("more bytes follow its end")
-    return has_extensions
-
-
-def _is_container(first: i64) -> bool:
-    return 0x80 <= first < 0xA0 or 0xDC <= first <= 0xDF
-
-
-def _is_map(first_of_container: i64) -> bool:
-    return first_of_container < 0x90 or first_of_container >= 0xDE
-
-
-def _read_header(payload: bytes, at: i64, first: i64) -> tuple[i64, i64]:
-    """Where the header of a value that is not plain ends, and the length in items or bytes that it states."""
-    if first < 0xA0:
-        return at + 1, first & 15
-    width: i64 = _LENGTH_SIZE[first - 0xC0]
-    if width == 1:
-        return at + 2, payload[at + 1]
-    if width == 2:
-        return at + 3, int(read_u16_be(payload, at + 1))
-    if width == 4:
-        return at + 5, int(read_u32_be(payload, at + 1))
-    if first == 0xC1:
-        raise ValueError("the byte 0xC1 starts no value")
-    return at + 1, 1 << (first - 0xD4)  # an extension of fixed size
-
-
-def _note_uuid_key(by_hash: dict[int, set[int]], data: bytes) -> dict[int, set[int]]:
-    number = int.from_bytes(data)
-    alike = by_hash.setdefault(hash(number), set())
-    alike.add(number)
-    if len(alike) > MAX_COLLISIONS:
-        raise ValueError(f"more than {MAX_COLLISIONS} of its UUID keys have the same hash")
-    return by_hash
+    return from_tagged(tag, content)

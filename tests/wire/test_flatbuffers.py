@@ -15,7 +15,6 @@ from wire.strategies import message_arguments, messages, seeded
 
 from taskreg import fbs
 from taskreg.wire import FrameReader, Kind, Message, Status, encode, size_prefixed
-from taskreg.wire.codec import padding
 
 TID = uuid.UUID("00112233-4455-6677-8899-aabbccddeeff")
 NAMES = ["transaction_id", "kind", "status", "sender", "action", "payload", "timeout_ms", "traceparent"]
@@ -84,8 +83,6 @@ def test_cpp_verifies_and_reads_what_we_write(cpp, message):
     rest = message.sender, message.action, message.payload, message.timeout_ms, message.traceparent
     later = {name: getattr(message, name) for name in NAMES[8:]}
     on_a_stream = encode(raw_id, kind, status, *rest, prefixed=True, **later)
-    head = encode(raw_id, kind, status, *rest, prefixed=True, head_only=True, **later)
-    assert head + message.payload + padding(message.payload) == on_a_stream
     assert on_a_stream == size_prefixed(message.encode())
     assert cpp.read(message.encode()) == cpp.read(on_a_stream, prefixed=True) == fields(message)
     assert len(on_a_stream) % 4 == 0

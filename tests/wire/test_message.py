@@ -13,7 +13,9 @@ from hypothesis import given
 from wire.strategies import messages, seeded
 
 from taskreg.errors import ProtocolError
-from taskreg.wire import Kind, Message, Status, decode, encode
+from taskreg.wire import FrameReader, Kind, Message, Status, decode, encode, size_prefixed
+from taskreg.wire.codec import padding
+from taskreg.wire.envelope import Envelope
 
 TID = uuid.UUID("00112233-4455-6677-8899-aabbccddeeff")
 
@@ -224,6 +226,38 @@ def test_copies_are_equal(message):
     copies = [pickle.loads(pickle.dumps(message)), copy.copy(message), copy.deepcopy(message)]
     assert copies == [message] * 3
     assert {message, *copies} == {message}
+
+
+@seeded
+@given(messages)
+def test_an_envelope_writes_the_same_frames(message):
+    names = message.sender, message.action, message.cluster, message.recipient
+    envelope = Envelope(message.kind_code, *names, message.traceparent, message.tracestate)
+    numbers = message.raw_id, message.status_code, message.timeout_ms, message.sent_us
+    size = message.payload_size
+    assert envelope.size(size) == len(envelope.frame(message.raw_id, 0, 1, 1, message.payload)) - 4
+    assert envelope.size(size, False) == len(envelope.frame(message.raw_id, 0, 0, 0, message.payload)) - 4
+    expected = size_prefixed(message.encode())
+    assert envelope.frame(*numbers, message.payload) == expected
+    assert envelope.head(*numbers, size) + message.payload + padding(size) == expected
+    reader = FrameReader()
+    reader.feed(expected[:9])
+    assert (reader.awaited, reader.buffered) == (decode(expected[4:]).frame_size, 9)
+
+
+@pytest.mark.parametrize("size", [1, 5000])
+def test_a_body_ends_where_its_payload_does(size):
+    whole = Message(TID, body=[b"x" * size, 0])
+    assert decode(whole.encode()).body == [b"x" * size, 0]
+    with pytest.raises(ProtocolError, match="cut short"):
+        _ = decode(Message(TID, payload=whole.payload[:-1]).encode() + bytes(4)).body
+
+
+def test_ever_new_names_are_not_kept():
+    before = sys.getallocatedblocks()
+    for number in range(20_000):
+        assert decode(encode(TID.bytes, sender=f"node {number}")).sender == f"node {number}"
+    assert sys.getallocatedblocks() - before < 10_000
 
 
 def test_repr_shows_what_is_set_and_stays_short():

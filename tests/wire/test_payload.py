@@ -1,9 +1,13 @@
+import collections
+import dataclasses
 import struct
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, date, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, time, timedelta, timezone
+from decimal import Decimal, localcontext
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import msgpack
 import pytest
@@ -12,7 +16,9 @@ from hypothesis import strategies as st
 from wire.strategies import seeded
 
 from taskreg.errors import ProtocolError
-from taskreg.wire.payload import MAX_COLLISIONS, MAX_DEPTH, MAX_OBJECTS, pack, unpack
+from taskreg.wire.collisions import MAX_COLLISIONS
+from taskreg.wire.payload import pack, unpack
+from taskreg.wire.scan import MAX_DEPTH, MAX_OBJECTS
 
 zones = st.integers(-1439, 1439).map(lambda minutes: timezone(timedelta(minutes=minutes)))
 scalars = st.one_of(
@@ -24,8 +30,15 @@ scalars = st.one_of(
     st.binary(),
     st.uuids(),
     st.datetimes(datetime(1, 1, 2), datetime(9999, 12, 30), timezones=zones),
+    st.decimals(allow_nan=False),
+    st.dates(),
+    st.times(timezones=st.none() | zones),
+    st.timedeltas(),
 )
-bodies = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(scalars, inner), max_leaves=20)
+members = scalars | st.tuples(scalars, scalars) | st.frozensets(scalars, max_size=3)
+leaves = scalars | st.sets(members, max_size=4) | st.frozensets(members, max_size=4)
+keys = scalars | st.frozensets(scalars, max_size=3)
+bodies = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(keys, inner), max_leaves=20)
 
 
 def nested(depth, wrap):
@@ -37,6 +50,10 @@ def nested(depth, wrap):
 
 def array_of(count):
     return struct.pack(">BI", 0xDD, count)
+
+
+def own(tag, content):
+    return msgpack.packb(msgpack.ExtType(2, bytes([tag]) + content))
 
 
 def colliding_uuids(count):
@@ -62,6 +79,42 @@ def test_the_bytes_are_those_of_the_specification():
     assert unpack(bytearray.fromhex("ca3fc00000")) == 1.5
 
 
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (Decimal("-1.50"), "c70602 03 2d312e3530"),
+        (Decimal("1234567890.1234"), "c71102 0003 313233343536373839302e31323334"),
+        (date(2024, 2, 29), "c70b02 04 323032342d30322d3239"),
+        (time(8, 30), "c70902 05 30383a33303a3030"),
+        (time(8, 30, 0, 1), "c71102 0005 30383a33303a30302e303030303031"),
+        (timedelta(microseconds=-1), "c70d02 06 ffffffff 0001517f 000f423f"),
+        ({"b", "a", 1}, "c70702 01 93 01a161a162"),
+        (frozenset(), "d502 02 90"),
+    ],
+    ids=str,
+)
+def test_tagged_values_have_the_bytes_of_the_specification_and_keep_their_type(value, expected):
+    assert pack(value) == bytes.fromhex(expected)
+    received = unpack(bytes.fromhex(expected))
+    assert (received, type(received)) == (value, type(value))
+
+
+def test_a_decimal_keeps_every_digit_whatever_the_context():
+    sent = [Decimal("1.000"), Decimal("1" * 60 + "E+9"), Decimal("-0"), Decimal("NaN"), Decimal("-Infinity")]
+    with localcontext(prec=3, capitals=0, traps=[]):
+        received = unpack(pack(sent))
+        with pytest.raises(ProtocolError):
+            unpack(own(3, b"many"))
+    assert repr(received) == repr(sent)
+
+
+def test_every_other_extension_code_is_the_users():
+    for code in {*range(128)} - {2}:
+        sent = [msgpack.ExtType(code, data) for data in (b"", b"\x01\x90", b"\x031.5", bytes(16))]
+        assert pack(sent) == msgpack.packb(sent)
+        assert unpack(pack(sent)) == sent
+
+
 def test_a_subclass_of_datetime_is_sent_as_its_instant():
     class Moment(datetime):
         pass
@@ -71,7 +124,7 @@ def test_a_subclass_of_datetime_is_sent_as_its_instant():
 
 
 def test_string_keys_are_freed_with_their_body():
-    # On Python 3.12, a key that msgpack has interned stays for ever.
+    # On Python 3.12 and free-threaded builds, a key that msgpack has interned stays for ever.
     payloads = [pack([{f"key {number}": {f"inner {number}": 1}}]) for number in range(5000)]
     before = sys.getallocatedblocks()
     for payload in payloads:
@@ -95,11 +148,13 @@ def test_tuples_come_back_as_lists_and_buffers_as_bytes():
         (msgpack.Timestamp(2**62), ValueError, "cannot send"),
         (msgpack.ExtType(2, b"not a UUID"), ValueError, "cannot send"),
         ("\ud800", ValueError, "surrogate"),
-        ([{1}], TypeError, "set"),
-        (date(2020, 1, 1), TypeError, "date"),
+        ([1j], TypeError, "complex"),
+        (time(8, tzinfo=ZoneInfo("Europe/Oslo")), ValueError, "depends on the date"),
+        ({frozenset([frozenset([1])]): 1}, ValueError, "sets nest deeper"),
+        (nested(2000, lambda inner: frozenset([inner])), ValueError, "sets nest deeper"),
         (colliding_uuids(MAX_COLLISIONS + 1), ValueError, "same hash"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_what_would_not_unpack_fails_at_the_sender(body, error, text):
     with pytest.raises(error, match=text):
@@ -107,11 +162,57 @@ def test_what_would_not_unpack_fails_at_the_sender(body, error, text):
     assert pack([1]) == b"\x91\x01"
 
 
-def test_a_body_that_contains_itself_fails_at_the_sender():
+@dataclasses.dataclass
+class Pair:
+    left: object
+    right: object
+
+
+def holds_itself_twice():
     body = []
-    body.append(body)
-    with pytest.raises(ValueError, match="cannot send"):
-        pack(body)
+    body += [body, body]
+    return body
+
+
+def record_that_holds_itself():
+    pair = Pair(1, 2)
+    pair.left = pair
+    return pair
+
+
+EXPANDING = {
+    "a list that holds itself twice": holds_itself_twice,
+    "a record that holds itself": record_that_holds_itself,
+    "27 levels of one list twice": lambda: nested(27, lambda inner: [inner, inner]),
+    "the same of dicts": lambda: nested(27, lambda inner: collections.OrderedDict.fromkeys(range(70), inner)),
+    "a long list many times": lambda: [[0] * 100_000] * 100_000,
+    "a long string many times": lambda: ["x" * 2**20] * 10_000,
+    "a long key many times": lambda: [{"x" * 2**20: 1}] * 10_000,
+}
+
+
+@pytest.mark.parametrize("name", EXPANDING)
+def test_a_small_body_that_would_expand_hugely_is_refused_before_it_does(name):
+    body = EXPANDING[name]()
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="cannot send"):
+            pack(body)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1_000_000
+
+
+def test_records_count_towards_the_limit_while_they_are_packed():
+    wide = [[]] * 1000
+    with pytest.raises(ValueError, match="more than 1,000,000"):
+        pack(nested(60, lambda inner: Pair([wide], [inner, inner])))
+
+
+def test_the_members_of_sets_count_as_objects():
+    with pytest.raises(ProtocolError, match="more than 1,000,000"):
+        unpack(own(1, array_of(MAX_OBJECTS) + bytes(MAX_OBJECTS)))
 
 
 @pytest.mark.parametrize("wrap", [lambda inner: [0, inner], lambda inner: {"k": inner, "l": 0}])
@@ -146,13 +247,24 @@ HOSTILE = {
     "an extension that claims 4 GiB": b"\xc9\xff\xff\xff\xff\x02",
     "arrays that each claim the whole payload": array_of(2**20) * 90 + b"\xc6\x00\x10\x00\x00" + bytes(2**20),
     "a million opening brackets": b"\x91" * 10**6 + b"\x01",
-    "keys that collide": b"\xde\x4e\x20"
-    + b"".join(b"\xd8\x02" + (n * sys.hash_info.modulus).to_bytes(16) + b"\xc0" for n in range(20_000)),
     "a list as a key": b"\x81\x90\x01",
     "a map as a key": b"\x81\x80\x01",
     "a second value": b"\x01\x02",
     "the unused byte": b"\x91\xc1",
     "a string that is not UTF-8": b"\xa1\xff",
+    "a set that claims 4 billion members": own(1, array_of(2**32 - 1)),
+    "a set whose members run past its end": b"\x92" + own(1, b"\x92\x01") + b"\x01",
+    "a set of no array": own(1, b"\xa1x"),
+    "a set of dicts": own(1, b"\x91\x80"),
+    "a set as a key": b"\x81" + own(1, b"\x90") + b"\x01",
+    "sets a thousand deep": nested(1000, lambda inner: own(2, b"\x91" + (b"\x01" if inner == 1 else inner))),
+    "a signalling NaN as a key": b"\x81" + own(3, b"sNaN") + b"\x01",
+    "a decimal of words": own(3, b"many"),
+    "a decimal past any exponent": own(3, b"1E" + b"9" * 30),
+    "the 30th of February": own(4, b"2023-02-30"),
+    "a short duration": own(6, bytes(3)),
+    "a duration past a billion days": own(6, b"\x7f" * 12),
+    "an unknown tag": own(99, b"x"),
     "a short UUID": b"\xd4\x02\x00",
     "a reserved extension": b"\xd4\xfe\x00",
     "a timestamp of one byte": b"\xd4\xff\x00",

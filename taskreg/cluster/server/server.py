@@ -80,7 +80,7 @@ class Inbound:
                 message = decode(frame)
                 if replies.names is not None and message.sender.lower() not in replies.names:
                     raise ProtocolError(f"its certificate does not name the sender {plain(message.sender)!r}")
-                if message._kind == REQUEST:
+                if message.kind_code == REQUEST:
                     now = self._serve(message, replies, arrived, now)
                 elif message.is_response and message.action.startswith(RELEASE):
                     self._release(message)
@@ -222,7 +222,7 @@ class Inbound:
                 reason = "\n" + refusal.reason
             payload = pack(refusal.reason if refusal.body is None else refusal.body)
         elif isinstance(result, Message):
-            status = result._status
+            status = result.status_code
             payload = result.payload
         else:
             payload = pack(result)

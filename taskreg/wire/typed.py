@@ -1,0 +1,180 @@
+"""Makes typed values from a body or from a durable job's stored arguments.
+
+Enums, dataclasses and models travel as plain data. The class to make from that data always comes from the
+receiver's own code: the argument of `Message.body_as`, or a handler's annotations. msgspec (the `typed` extra)
+does the conversion, and pydantic does it for its own classes.
+"""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from importlib.util import find_spec
+from typing import Any, TypeVar
+from uuid import UUID
+
+from msgpack import ExtType
+
+from taskreg.common.text import plain
+from taskreg.wire.values import is_pydantic_model, is_struct
+
+T = TypeVar("T")
+
+_NEEDS_EXTRA = "needs msgspec: pip install 'taskreg[typed]'"
+_CONVERTED = (enum.Enum, tuple, set, frozenset, UUID, Decimal, date, time, timedelta)
+
+
+def convert(value: object, kind: type[T]) -> T:
+    """`value`, which is plain data, as a `kind`. ValueError, which names the field, if it does not fit."""
+    if _is_pydantic(kind):
+        return _convert_with_pydantic(kind, value)
+    try:
+        import msgspec
+    except ImportError:
+        raise ImportError(f"making a {_name(kind)} {_NEEDS_EXTRA}") from None
+    try:
+        return msgspec.convert(value, kind, builtin_types=(bytes, bytearray), dec_hook=_convert_unknown)
+    except msgspec.ValidationError as error:
+        raise ValueError(plain(error, 500)) from None
+
+
+def _is_pydantic(kind: object) -> bool:
+    return isinstance(kind, type) and hasattr(kind, "__pydantic_validator__")
+
+
+def _convert_unknown(kind: type[Any], value: object) -> object:
+    """Called by msgspec for a class that it does not know. It refuses a result that is no instance of it."""
+    return _convert_with_pydantic(kind, value) if _is_pydantic(kind) else value
+
+
+def _convert_with_pydantic(kind: type[T], value: object) -> T:
+    import pydantic
+
+    try:
+        # Not strict, since a tuple has become a list on its way, and an enum its value.
+        return pydantic.TypeAdapter(kind).validate_python(value, strict=False, by_name=True)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, [kind.__name__, *first["loc"]]))
+        raise ValueError(plain(f"{first['msg']} - at `{field}`", 500)) from None
+
+
+def _name(kind: object) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind)
+
+
+class ArgumentConverter:
+    """Makes a function's arguments from stored data, by its annotations.
+
+    An annotation is a request to convert, not to validate. An argument passes as it is if its annotation is absent,
+    cannot be resolved, or names only what MessagePack holds anyway, such as `int` or `dict[str, list[str]]`.
+    """
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function = function
+
+    def convert(self, args: Sequence[object], kwargs: dict[str, Any]) -> tuple[Sequence[object], dict[str, Any]]:
+        """The arguments to call it with. ValueError, which names the argument and field, if one does not fit."""
+        signature, kinds = self._plan
+        if signature is None:
+            return args, kwargs
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError:
+            return args, kwargs  # the call itself says what is wrong with them
+        for name, value in bound.arguments.items():
+            if name in kinds and not (value is None and signature.parameters[name].default is None):
+                try:
+                    bound.arguments[name] = convert(value, kinds[name])
+                except ValueError as error:
+                    raise ValueError(f"argument {name!r} is not a valid {_name(kinds[name])}: {error}") from None
+        return bound.args, bound.kwargs
+
+    # At the first call, since an annotation may name a class that is defined further down its module.
+    @functools.cached_property
+    def _plan(self) -> tuple[inspect.Signature | None, dict[str, Any]]:
+        """The signature, or None if there is nothing to convert; and the type to make for each parameter."""
+        try:
+            signature = _signature(self._function)
+        except ValueError:  # a built-in that has none
+            return None, {}
+        kinds: dict[str, Any] = {}
+        for name, parameter in signature.parameters.items():
+            kind = _resolved(parameter.annotation, self._function)
+            if parameter.kind is parameter.VAR_POSITIONAL and _is_converted(kind):
+                kinds[name] = tuple[kind, ...]  # type: ignore[valid-type]
+            elif parameter.kind is parameter.VAR_KEYWORD and _is_converted(kind):
+                kinds[name] = dict[str, kind]  # type: ignore[valid-type]
+            elif _is_converted(kind):
+                kinds[name] = kind
+        return signature if kinds else None, kinds
+
+
+def _signature(function: Callable[..., object]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):  # it evaluates annotations, and some may name what is never imported
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    else:
+        return inspect.signature(function)
+
+
+def _resolved(annotation: object, function: Any) -> Any:
+    """An annotation with its quoted names looked up, or `Any` if that fails: it may be for a type checker only."""
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    names = getattr(function, "__globals__", None) or getattr(inspect.getmodule(function), "__dict__", {})
+    holder = type("Holder", (), {"__annotations__": {"value": annotation}})
+    try:
+        return typing.get_type_hints(holder, names, {}, include_extras=True)["value"]
+    except Exception:
+        return Any
+
+
+def _is_converted(kind: Any) -> bool:
+    classes = list(_classes_in(kind, []))
+    if any(_is_never_plain(each) for each in classes):
+        return True
+    if not any(issubclass(each, _CONVERTED) and each is not ExtType for each in classes) or not find_spec("msgspec"):
+        return False
+    # A handler can use these as they are stored, so an annotation that msgspec cannot follow is no error.
+    from msgspec.inspect import type_info
+
+    try:
+        type_info(kind)
+    except (TypeError, NameError):
+        return False
+    return True
+
+
+def _is_never_plain(kind: type) -> bool:
+    """Whether the stored data cannot stand in for an instance of this class."""
+    if issubclass(kind, enum.Enum):
+        return not issubclass(kind, int | str)
+    return dataclasses.is_dataclass(kind) or is_pydantic_model(kind) or is_struct(kind)
+
+
+def _classes_in(kind: Any, seen: list[object]) -> Iterator[type]:
+    """Every class that an annotation names, through unions, containers, aliases and typed dicts."""
+    if kind in seen:
+        return
+    seen.append(kind)
+    origin = typing.get_origin(kind)
+    parts: Sequence[object] = [origin, *typing.get_args(kind)] if origin else []
+    if origin is typing.Annotated:
+        parts = parts[1:2]
+    elif typing.is_typeddict(kind):
+        parts = [_resolved(annotation, kind) for annotation in kind.__annotations__.values()]
+    elif isinstance(kind, typing.NewType):
+        parts = [kind.__supertype__]
+    elif type(kind).__name__ == "TypeAliasType":
+        parts = [kind.__value__]
+    elif isinstance(kind, type):
+        yield kind
+    for part in parts:
+        yield from _classes_in(part, seen)

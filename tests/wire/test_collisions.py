@@ -1,0 +1,104 @@
+"""Keys that were chosen to make a dict or set slow are refused, and no others."""
+
+import random
+import sys
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from uuid import UUID
+
+import msgpack
+import pytest
+
+from taskreg.errors import ProtocolError
+from taskreg.wire.collisions import _rehearse
+from taskreg.wire.payload import pack, unpack
+
+SLOTS = 2**13
+
+
+def crowding(slots):
+    """Different small integers: some fill a stretch of the path that every search ends on, and the rest walk it."""
+    at, taken = 1, {}
+    while len(taken) < slots // 3:
+        taken[at] = None
+        at = (at * 5 + 1) % slots
+    walkers, key = [], slots
+    while len(walkers) < slots // 8:
+        key += 1
+        at, perturb = key % slots, key
+        while perturb and at in taken:
+            perturb >>= 5
+            at = (at * 5 + perturb + 1) % slots
+        if at in taken:
+            walkers.append(key)
+    return [*taken, *walkers]
+
+
+def as_map(keys):
+    return msgpack.Packer().pack_map_header(len(keys)) + b"".join(pack(key) + b"\x00" for key in keys)
+
+
+def as_set(keys):
+    return msgpack.packb(msgpack.ExtType(2, b"\x01" + pack(keys)))
+
+
+@pytest.mark.parametrize("form", [int, float, Decimal, lambda key: UUID(int=key)], ids=["int", "float", "dec", "uuid"])
+def test_keys_with_different_hashes_that_search_one_run_are_refused(form):
+    keys = [form(key) for key in crowding(SLOTS)]
+    with pytest.raises(ProtocolError, match="collide too often"):
+        unpack(b"\x92\x01\x81\xa1k" + as_map(keys))
+    with pytest.raises(ValueError, match="collide too often"):
+        pack(dict.fromkeys(keys))
+
+
+def test_text_keys_do_not_hide_them():
+    with pytest.raises(ProtocolError, match="collide too often"):
+        unpack(as_map(["first", "x" * 40, *crowding(SLOTS)]))
+
+
+def test_one_badly_placed_key_that_is_sent_again_and_again_is_refused():
+    keys = crowding(SLOTS)[: SLOTS // 3 + 3]
+    assert len(unpack(as_map(keys))) == len(keys)
+    with pytest.raises(ProtocolError, match="collide too often"):
+        unpack(as_map(keys + keys[-3:] * 2000))
+
+
+def test_members_of_a_set_are_held_to_the_same():
+    with pytest.raises(ProtocolError, match="collide too often"):
+        unpack(as_set(crowding(SLOTS)))
+
+
+@pytest.mark.parametrize("count", [17, 500, 511])
+def test_the_rehearsal_puts_each_member_where_this_python_does(count):
+    rng = random.Random(count)
+    keys = [rng.randrange(-(2**50), 2**50) << rng.randrange(12) for _ in range(count)]
+    table = _rehearse(keys, [hash(key) for key in keys], 1 << (2 * count).bit_length(), 10)
+    assert [keys[index] for index in table if index >= 0] == list(unpack(as_set(keys)))  # sets go in slot order
+
+
+@pytest.mark.parametrize("form", [Decimal, lambda key: UUID(int=key)], ids=["decimal", "uuid"])
+@pytest.mark.parametrize("container", [as_map, as_set, lambda keys: as_set([(1, key) for key in keys])])
+def test_sixteen_keys_may_share_a_hash(form, container):
+    keys = [form(number * sys.hash_info.modulus) for number in range(17)]
+    assert len(unpack(container(keys[:16] * 2))) == 16
+    with pytest.raises(ProtocolError, match="same hash"):
+        unpack(container(keys))
+
+
+ORDINARY = {
+    "counting": lambda n: n,
+    "negative": lambda n: -n,
+    "random": lambda n: random.Random(n).getrandbits(64),
+    "tenths": lambda n: n / 10,
+    "binary fractions": lambda n: n / 1024,
+    "prices": lambda n: Decimal(n) / 100,
+    "hours": lambda n: datetime(2020, 1, 1, tzinfo=UTC) + timedelta(hours=n),
+    "UUIDs that count in their first bytes": lambda n: UUID(int=n << 96),
+    **{f"multiples of 2**{shift}": lambda n, shift=shift: n << shift for shift in (8, 12, 22, 32, 40, 48, 52)},
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_keys_in_ordinary_patterns_pass(name):
+    keys = [ORDINARY[name](number) for number in range(1365)]  # as full as a table gets
+    assert unpack(pack([dict.fromkeys(keys), set(keys)])) == [dict.fromkeys(keys), set(keys)]

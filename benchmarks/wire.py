@@ -3,10 +3,11 @@
 import struct
 import timeit
 import uuid
+from functools import partial
 
 import flatbuffers
 import msgpack
-from harness import BUILD, heading, medians, row
+from harness import BUILD, heading, medians, row, run_sections
 
 from taskreg import fbs
 from taskreg.wire import FrameReader, Kind, Message, decode, size_prefixed
@@ -133,11 +134,14 @@ def bodies():
         "a small dict": SMALL_BODY,
         "1,000 small dicts": [SMALL_BODY] * 1000,
         "100,000 integers": list(range(100_000)),
+        "a dict of 10,000 text keys": dict.fromkeys(map(str, range(10_000)), 1),
+        "a dict of 10,000 integer keys": dict.fromkeys(range(0, 70_000, 7), 1),
         "1 MiB of bytes": {"value": bytes(2**20)},
     }
     for name, body in cases.items():
         compare(f"pack {name}", pack, msgpack.packb, "msgpack, unchecked", body)
-        compare(f"unpack {name}", unpack, msgpack.unpackb, "msgpack, unchecked", pack(body))
+        peer = partial(msgpack.unpackb, strict_map_key=False) if "integer keys" in name else msgpack.unpackb
+        compare(f"unpack {name}", unpack, peer, "msgpack, unchecked", pack(body))
 
 
 def streams():
@@ -150,6 +154,4 @@ def streams():
 
 
 if __name__ == "__main__":
-    messages()
-    bodies()
-    streams()
+    run_sections(messages, bodies, streams)

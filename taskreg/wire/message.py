@@ -188,8 +188,7 @@ class Message:
         try:
             return convert(self.body, kind)
         except ValueError as error:
-            name = kind.__name__ if isinstance(kind, type) else kind
-            raise ProtocolError(f"the body is not a valid {name}: {error}") from None
+            raise ProtocolError(f"the body is {error}") from None
 
     def time_left(self) -> float | None:
         """The seconds that a request's caller will still wait, never below 0; None if it set no limit.

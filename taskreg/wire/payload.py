@@ -44,29 +44,31 @@ _UUID: Final[Any] = UUID
 
 
 @final
-class _BodyPacker:
-    """Packs one body at a time, and measures it first.
+class _Meter:
+    """Measures one body at a time before msgpack packs it, and converts the values that msgpack does not know.
 
     msgpack cannot be stopped once it has begun, and a few lists that hold one another many times over would
     expand to gigabytes. Measuring stops as soon as a limit is passed.
     """
 
     def __init__(self, set_depth: i64 = 0) -> None:
-        self._msgpack = msgpack.Packer(default=self._convert, datetime=True, buf_size=1024)
-        self._pack: Callable[[object], bytes] = self._msgpack.pack
         self._set_depth = set_depth
         self._objects: i64 = 0
         self._least_size: i64 = 0
-        self._is_plain = True  # whether it has only text keys and built-in types, so that measuring it is enough
+        self._is_plain = True
         # By identity and depth: a long container, which is thereby kept alive, and its objects and size.
         self._measured: dict[int, tuple[object, int, int]] | None = None
 
-    def pack(self, body: object) -> bytes:
+    def new_packer(self) -> Any:
+        return msgpack.Packer(default=self._convert, datetime=True, buf_size=1024)
+
+    def pack(self, body: object, msgpack_pack: Callable[[object], bytes]) -> bytes:
+        """`msgpack_pack` is a method of a packer that `new_packer` made."""
         self._objects = 0
         self._least_size = 0
-        self._is_plain = True
+        self._is_plain = True  # with only text keys and built-in types, measuring a body is check enough
         self._measure(body, 0)
-        payload = self._pack(body)
+        payload = msgpack_pack(body)
         self._measured = None
         if not self._is_plain and (found := scan(payload, 0, len(payload))):
             _load(payload, 0, len(payload), found)  # a datetime may be out of range, or keys may collide
@@ -150,14 +152,18 @@ class _BodyPacker:
         self._objects += len(members)
         self._measure(members, 0)
         # Sorted, so that equal sets give equal bytes in every process. A stored job is compared by them.
-        inner = _BodyPacker(self._set_depth + 1)
-        data = inner.pack_sorted(members)
+        packer = _Meter(self._set_depth + 1).new_packer()
+        data = packer.pack_array_header(len(members)) + b"".join(sorted(map(packer.pack, members)))
         return tagged(FROZENSET_TAG if isinstance(value, frozenset) else SET_TAG, data)
 
-    def pack_sorted(self, members: list[object]) -> bytes:
-        """An array of `members`, which the caller has measured, in the order of their bytes."""
-        header: bytes = self._msgpack.pack_array_header(len(members))
-        return header + b"".join(sorted([self._pack(member) for member in members]))
+
+@final
+class _BodyPacker:
+    """A meter and its msgpack packer, which are costly to make. Neither refers back, so they are freed at once."""
+
+    def __init__(self) -> None:
+        self.meter: Final = _Meter()
+        self.msgpack_pack: Final[Callable[[object], bytes]] = self.meter.new_packer().pack
 
 
 _idle_packers: Final[list[_BodyPacker]] = []  # taking one out makes it the caller's, across threads and re-entry
@@ -172,7 +178,7 @@ def pack(body: object) -> bytes:
     except IndexError:
         packer = _BodyPacker()
     try:
-        payload = packer.pack(body)
+        payload = packer.meter.pack(body, packer.msgpack_pack)
     except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"cannot send this body: {error}") from None
     if len(payload) <= _KEPT_PACKER_SIZE:

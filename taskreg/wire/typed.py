@@ -25,22 +25,26 @@ from taskreg.wire.values import is_pydantic_model, is_struct
 
 T = TypeVar("T")
 
-_NEEDS_EXTRA = "needs msgspec: pip install 'taskreg[typed]'"
 _CONVERTED = (enum.Enum, tuple, set, frozenset, UUID, Decimal, date, time, timedelta)
 
 
 def convert(value: object, kind: type[T]) -> T:
     """`value`, which is plain data, as a `kind`. ValueError, which names the field, if it does not fit."""
-    if _is_pydantic(kind):
-        return _convert_with_pydantic(kind, value)
+    try:
+        return _convert_with_pydantic(kind, value) if _is_pydantic(kind) else _convert_with_msgspec(kind, value)
+    except ValueError as error:
+        raise ValueError(f"not a valid {_name(kind)}: {plain(error, 500)}") from None
+
+
+def _convert_with_msgspec(kind: type[T], value: object) -> T:
     try:
         import msgspec
     except ImportError:
-        raise ImportError(f"making a {_name(kind)} {_NEEDS_EXTRA}") from None
+        raise ImportError(f"making a {_name(kind)} needs msgspec: pip install 'taskreg[typed]'") from None
     try:
         return msgspec.convert(value, kind, builtin_types=(bytes, bytearray), dec_hook=_convert_unknown)
     except msgspec.ValidationError as error:
-        raise ValueError(plain(error, 500)) from None
+        raise ValueError(error) from None
 
 
 def _is_pydantic(kind: object) -> bool:
@@ -61,7 +65,7 @@ def _convert_with_pydantic(kind: type[T], value: object) -> T:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, [kind.__name__, *first["loc"]]))
-        raise ValueError(plain(f"{first['msg']} - at `{field}`", 500)) from None
+        raise ValueError(f"{first['msg']} - at `{field}`") from None
 
 
 def _name(kind: object) -> str:
@@ -92,7 +96,7 @@ class ArgumentConverter:
                 try:
                     bound.arguments[name] = convert(value, kinds[name])
                 except ValueError as error:
-                    raise ValueError(f"argument {name!r} is not a valid {_name(kinds[name])}: {error}") from None
+                    raise ValueError(f"argument {name!r} is {error}") from None
         return bound.args, bound.kwargs
 
     # At the first call, since an annotation may name a class that is defined further down its module.

@@ -12,7 +12,7 @@ except ImportError:
     raise ImportError("taskreg.prometheus needs the prometheus extra: pip install 'taskreg[prometheus]'") from None
 
 from taskreg.cluster import Node
-from taskreg.prometheus import nodes, registries
+from taskreg.prometheus import multiprocess, nodes, registries
 from taskreg.registry import TaskRegistry
 
 if TYPE_CHECKING:
@@ -22,7 +22,10 @@ __all__ = ["Collector"]
 
 
 class Collector(_Base):
-    """Takes any mix of registries, nodes and schedulers. A node brings its registry along."""
+    """Takes any mix of registries, nodes and schedulers. A node brings its registry along.
+
+    With PROMETHEUS_MULTIPROC_DIR set, it gives a scrape nothing itself: its values are among `MultiProcessCollector`'s.
+    """
 
     def __init__(self, *sources: TaskRegistry | Node | Scheduler) -> None:
         unique = list({id(source): source for source in sources}.values())
@@ -34,8 +37,17 @@ class Collector(_Base):
             raise ValueError("two of these nodes have the same name and cluster, so their series would be one")
         wanted = [(source, "default") for source in unique if isinstance(source, TaskRegistry)]
         self._registries = registries.labelled([*((node.registry, node.name) for node in self._nodes), *wanted])
+        self._publisher = None
+        if multiprocess.is_enabled():
+            self._publisher = multiprocess.publisher_for(frozenset(map(id, unique)), self._families)
 
     def collect(self) -> Iterator[Metric]:
+        if self._publisher is None:
+            return self._families()
+        self._publisher.publish()
+        return iter(())
+
+    def _families(self) -> Iterator[Metric]:
         if self._registries:
             yield from registries.families(self._registries)
         if self._nodes:

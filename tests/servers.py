@@ -4,11 +4,13 @@ import contextlib
 import glob
 import itertools
 import os
+import selectors
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from pathlib import Path
 from unittest import SkipTest
@@ -56,7 +58,9 @@ class PostgresServer:
 
     PASSWORD = "sesame"
 
-    def __init__(self):
+    def __init__(self, primary=None):
+        """With a `primary`, it is a standby of that server."""
+        self._primary = primary
         # Debian keeps the server's programs off the path.
         path = os.pathsep.join([os.environ["PATH"], *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)])
         initdb = shutil.which("initdb", path=path)
@@ -89,6 +93,18 @@ class PostgresServer:
         self.process = subprocess.Popen(command, cwd=self._folder, user=self._user, **QUIET)
         wait_until_serving(self.process, self.connect, psycopg.OperationalError)
 
+    def stop_following(self):
+        """As a standby, hear no more from the primary."""
+        with self.connect() as connection:
+            connection.execute("ALTER SYSTEM SET primary_conninfo = ''")
+            connection.execute("SELECT pg_reload_conf()")
+            while connection.execute("SELECT FROM pg_stat_wal_receiver").rowcount:
+                time.sleep(0.005)
+
+    def promote(self):
+        with self.connect() as connection:
+            assert connection.execute("SELECT pg_promote()").fetchone() == (True,)
+
     def crash(self):
         """Stop with no checkpoint, so that the next start recovers from the log."""
         self.process.send_signal(signal.SIGQUIT)
@@ -100,10 +116,63 @@ class PostgresServer:
         for path in (self._folder, f"{self._folder}/password") if self._user else ():
             shutil.chown(path, self._user)
         options = ["-D", "data", "-U", "tester", "--pwfile=password", "-A", "md5", "-E", "UTF8", "--no-locale", "-N"]
-        subprocess.run([self._programs / "initdb", *options], cwd=self._folder, user=self._user, check=True, **QUIET)
+        command = [self._programs / "initdb", *options]
+        if self._primary is not None:
+            source = ["-d", self._primary.url(), "--checkpoint=fast", "--no-sync", "--no-manifest"]
+            command = [self._programs / "pg_basebackup", "-D", "data", "--write-recovery-conf", *source]
+        subprocess.run(command, cwd=self._folder, user=self._user, check=True, **QUIET)
         self.start()
         return self
 
     def __exit__(self, *exception):
         self.crash()
         shutil.rmtree(self._folder)
+
+
+class Proxy:
+    """Forwards TCP to a port on loopback. After `freeze`, the connections so far stay open and carry nothing."""
+
+    def __init__(self, target_port):
+        self._target = ("127.0.0.1", target_port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._sockets = []
+        self._frozen = set()
+        self._is_open = True
+        self._thread = threading.Thread(target=self._serve)
+
+    def freeze(self):
+        self._frozen = set(self._sockets)
+
+    def _serve(self):
+        while self._is_open:
+            for key, _ in self._selector.select(0.02):
+                if key.fileobj is self._listener:
+                    pair = self._listener.accept()[0], socket.create_connection(self._target)
+                    self._sockets += pair
+                    for source, sink in (pair, pair[::-1]):
+                        source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        self._selector.register(source, selectors.EVENT_READ, sink)
+                elif key.fileobj in self._frozen or not self._forward(key.fileobj, key.data):
+                    self._selector.unregister(key.fileobj)
+
+    def _forward(self, source, sink):
+        with contextlib.suppress(OSError):
+            if data := source.recv(65536):
+                sink.sendall(data)
+                return True
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+        return False
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception):
+        self._is_open = False
+        self._thread.join()
+        for each in (self._selector, self._listener, *self._sockets):
+            each.close()

@@ -125,6 +125,18 @@ def test_an_announcement_wakes_watchers_here_and_elsewhere(site, database):
         assert here.is_set() and elsewhere.wait(PATIENCE)
 
 
+def test_the_last_of_a_burst_of_commits_is_announced_too(postgres):
+    database, other = with_table(postgres, postgres.url), open_database(postgres.url)
+    seen = []
+    postgres.callback(other.close)
+    postgres.callback(other.watch(lambda: seen.append(len(things(other)))))
+    for total in range(30, 301, 30):
+        for number in range(total - 30, total):
+            row = (str(number), 1, None, None)
+            database.write(lambda connection, row=row: (connection.announce(), connection.finish(INSERT, row)))
+        until(lambda total=total: total in seen)
+
+
 def test_calls_that_wait_for_a_locked_row_hold_up_no_other(postgres):
     database = with_table(postgres, postgres.url)
     psycopg = pytest.importorskip("psycopg")

@@ -7,9 +7,7 @@ connection, whether the server is still working on its statement, and waits only
 from __future__ import annotations
 
 import math
-import os
 import re
-import secrets
 import socket
 import threading
 import time
@@ -30,6 +28,7 @@ try:
 except ImportError:
     raise missing_extra("a PostgreSQL store", "postgres") from None
 
+from taskreg.jobs.databases.postgres_notify import Notifier
 from taskreg.jobs.databases.postgres_pool import Pool
 from taskreg.jobs.databases.postgres_session import Backend, ServerSilent, Session
 from taskreg.jobs.databases.postgres_url import parse_postgres_url
@@ -41,6 +40,8 @@ MIN_SILENCE_SECONDS = 0.5
 MAX_SILENCE_SECONDS = 5.0
 # How long a call waits for a backend that seems to be working. One that froze in mid-statement seems so for ever.
 MAX_CALL_SECONDS = 120.0
+# For the first statements on a connection that has just been accepted.
+_SET_UP_SECONDS = 5.0
 _RELISTEN_SECONDS = 0.5
 _MIGRATION_LOCK = int.from_bytes(b"taskreg")
 _THE_BACKEND = "FROM pg_stat_activity WHERE pid = ?::int AND backend_start <= ?::text::timestamptz"
@@ -61,7 +62,7 @@ class PostgresDatabase:
         self.name, self._settings = parse_postgres_url(url)
         self._pool = Pool()
         self._watchers = Watchers()
-        self._token = secrets.token_hex(8)
+        self._notifier = Notifier()
         self._location: Location | None = None
         self._patience = MAX_SILENCE_SECONDS
         # How many of a holder's calls in a row met silence, and the backends that were left behind.
@@ -130,7 +131,7 @@ class PostgresDatabase:
                 while not stopped.is_set():
                     # An outage is for the exchanges to report.
                     with suppress(psycopg.Error, OSError), closing(self._connect()) as session:
-                        self._listen(session, wake, stopped, interrupt)
+                        self._notifier.listen(session, wake, stopped.is_set, interrupt)
                     stopped.wait(_RELISTEN_SECONDS)
 
         def stop() -> None:
@@ -143,33 +144,14 @@ class PostgresDatabase:
     def close(self) -> None:
         self._pool.close_idle()
 
-    def _origin(self) -> str:
-        """What this object's notifications carry, so that it can pass over its own."""
-        return f"{self._token}{os.getpid()}"
-
-    def _listen(
-        self, session: Session, wake: Callable[[], None], stopped: threading.Event, interrupt: socket.socket
-    ) -> None:
-        own = self._origin().encode()
-        session.run([("LISTEN taskreg", ())], MAX_SILENCE_SECONDS)
-        wake()
-        while not stopped.is_set():
-            payloads = session.notifications(2 * self._patience, interrupt)
-            if payloads is None:
-                # Only an answer tells a quiet server from a dead connection.
-                session.run([("LISTEN taskreg", ())], MAX_SILENCE_SECONDS)
-                payloads = session.notifications(0, interrupt) or []
-            if any(payload != own for payload in payloads):
-                wake()
-
     def _connect(self) -> Session:
-        session = Session(self._settings, MAX_SILENCE_SECONDS)
+        session = Session(self._settings, _SET_UP_SECONDS)
         self._location = session.location
         abandoned, self._abandoned = self._abandoned, []
         try:
             if abandoned:
                 # Behind a proxy that has stopped, a backend never hears that its client has gone, and keeps its locks.
-                session.run([(_TERMINATE, backend) for backend in abandoned], MAX_SILENCE_SECONDS)
+                session.run([(_TERMINATE, backend) for backend in abandoned], _SET_UP_SECONDS)
         except BaseException:
             session.close()
             raise
@@ -179,7 +161,7 @@ class PostgresDatabase:
         if time.monotonic() < give_up_at:
             try:
                 with closing(self._connect()) as session:
-                    return bool(session.run([(_IS_WORKING, backend)], MAX_SILENCE_SECONDS)[0][0])
+                    return bool(session.run([(_IS_WORKING, backend)], _SET_UP_SECONDS)[0][0])
             except psycopg.OperationalError as error:
                 # A server that says it is full is at least there. libpq gives no code for a failure to connect.
                 return "too many" in str(error) or "connection slots" in str(error)
@@ -215,7 +197,7 @@ class PostgresDatabase:
             session, was_open = self._pool.take(self._connect, is_urgent=is_holder)
         except (psycopg.Error, OSError) as error:
             raise self._failure(error) from None
-        trips = _RoundTrips(session, writes, patience, is_working, self._origin)
+        trips = _RoundTrips(session, writes, patience, is_working, self._notifier)
         transaction = PostgresTransaction(trips.run, session.location)
         try:
             try:
@@ -269,13 +251,13 @@ class _RoundTrips:
         writes: bool,
         patience: float,
         is_working: Callable[[Backend], bool] | None,
-        origin: Callable[[], str],
+        notifier: Notifier,
     ) -> None:
         self._session = session
         self._writes = writes
         self._patience = patience
         self._is_working = is_working
-        self._origin = origin
+        self._notifier = notifier
         self._has_begun = False
         self._is_in_flight = False
         self.has_answered = False
@@ -290,9 +272,9 @@ class _RoundTrips:
         commits = self._has_begun and is_last
         if not (queries or commits or announces):
             return []
-        # Inside the transaction, NOTIFY would make every writer on the server wait for this one's disk.
-        notify = f"NOTIFY taskreg, '{self._origin()}'" if is_last and announces else None
-        results = self._trip([("BEGIN", ())] * begins + queries + [("COMMIT", ())] * commits, notify)
+        commit = partial(self._trip, [("BEGIN", ())] * begins + queries + [("COMMIT", ())] * commits)
+        # NOTIFY comes after the commit. Before it, it would make all who notify wait for this transaction's disk.
+        results = self._notifier.announcing(commit, self._notify) if is_last and announces else commit(None)
         self._has_begun = self._writes and not is_last
         return results[begins : begins + len(queries)]
 
@@ -300,6 +282,11 @@ class _RoundTrips:
         if self._has_begun and not self._is_in_flight:
             self._trip([("ROLLBACK", ())], None)
             self._has_begun = False
+
+    def _notify(self, statement: str) -> None:
+        # The commit stands, and schedulers look now and then without being told.
+        with suppress(psycopg.Error, OSError):
+            self._trip([], statement)
 
     def _trip(self, queries: list[Query], afterwards: str | None) -> list[Result]:
         self._is_in_flight = True

@@ -130,14 +130,16 @@ class Session:
         answers = self._receive(patience, is_working)
         return [self._load(prepared, answer) for prepared, answer in zip(expected, answers, strict=True) if prepared]
 
-    def notifications(self, seconds: float, interrupt: socket.socket) -> list[bytes] | None:
-        """Wait for the payloads of NOTIFY. None if the time passes first."""
-        if interrupt not in self._selector.get_map():
+    def notifications(self, seconds: float, interrupt: socket.socket) -> list[bytes]:
+        """The payloads of NOTIFY. If none has come, it waits for `seconds`, or until `interrupt` can be read."""
+        received = list(iter(self._libpq.notifies, None))
+        if not received:
             self._selector.register(interrupt, selectors.EVENT_READ)
-        if not self._selector.select(seconds):
-            return None
-        self._libpq.consume_input()
-        return [notification.extra for notification in iter(self._libpq.notifies, None)]
+            self._selector.select(seconds)
+            self._selector.unregister(interrupt)
+            self._libpq.consume_input()
+            received = list(iter(self._libpq.notifies, None))
+        return [notification.extra for notification in received]
 
     def close(self) -> None:
         self._selector.close()

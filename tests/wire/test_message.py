@@ -13,7 +13,9 @@ from hypothesis import given
 from wire.strategies import messages, seeded
 
 from taskreg.errors import ProtocolError
-from taskreg.wire import Kind, Message, Status, decode, encode
+from taskreg.wire import FrameReader, Kind, Message, Status, decode, encode, size_prefixed
+from taskreg.wire.codec import padding
+from taskreg.wire.envelope import Envelope
 
 TID = uuid.UUID("00112233-4455-6677-8899-aabbccddeeff")
 
@@ -39,7 +41,7 @@ def test_only_ok_is_ok(status):
 def test_only_a_response_is_a_response(kind):
     message = decode(Message(TID, kind=kind).encode())
     assert message.kind is kind
-    assert message.is_response is False
+    assert (message.is_response, message.is_request) == (False, kind is Kind.REQUEST)
 
 
 @pytest.mark.parametrize("form", [bytes, bytearray, memoryview])
@@ -120,6 +122,17 @@ def test_time_left_is_rounded_up_and_clamped(given_ms, sent_ms):
     assert decode(Message(TID, timeout_ms=given_ms).encode()).timeout_ms == sent_ms
 
 
+def test_time_left_counts_down_by_the_receivers_clock():
+    now = [5 * 10**9]
+    request = decode(Message(TID, kind=Kind.REQUEST, timeout_ms=1500).encode())
+    assert request.time_left() == 1.5
+    request.set_deadline(6 * 10**9, lambda: now[0])
+    assert request.time_left() == 1.0
+    now[0] += 2 * 10**9
+    assert request.time_left() == 0
+    assert Message(TID, kind=Kind.REQUEST).time_left() is None
+
+
 def test_an_enum_member_is_sent_as_its_text():
     action = enum.Enum("Action", {"PUT": "put"}, type=str).PUT
     message = Message(TID, action=action)
@@ -139,6 +152,11 @@ def test_an_enum_member_is_sent_as_its_text():
         ({"sender": None}, TypeError, "sender must be a str, not NoneType"),
         ({"action": b"put"}, TypeError, "action must be a str, not bytes"),
         ({"traceparent": 1}, TypeError, "traceparent must be a str, not int"),
+        ({"tracestate": 1}, TypeError, "tracestate must be a str, not int"),
+        ({"cluster": None}, TypeError, "cluster must be a str, not NoneType"),
+        ({"recipient": b"b"}, TypeError, "recipient must be a str, not bytes"),
+        ({"sent_us": 1.5}, TypeError, "sent_us must be an int, not float"),
+        ({"sent_us": -1}, ValueError, "sent_us must be from 0 to 2**64 - 1, not -1"),
         ({"payload": "text"}, TypeError, "payload must be bytes-like, not str"),
         ({"payload": 5}, TypeError, "payload must be bytes-like, not int"),
         ({"payload": b"x", "body": 1}, ValueError, "give a message a body or a payload, not both"),
@@ -161,7 +179,10 @@ def test_a_lone_surrogate_fails_at_the_sender():
         Message(TID, sender="\ud800").encode()
 
 
-@pytest.mark.parametrize("fields", [{"raw_id": b"short"}, {"kind": 256}, {"status": -1}, {"timeout_ms": 2**32}])
+@pytest.mark.parametrize(
+    "fields",
+    [{"raw_id": b"short"}, {"kind": 256}, {"status": -1}, {"timeout_ms": 2**32}, {"sent_us": -1}, {"sent_us": 2**64}],
+)
 def test_encoding_from_fields_refuses_what_does_not_fit(fields):
     with pytest.raises(ValueError, match=r"16 bytes|does not fit"):
         encode(**{"raw_id": TID.bytes, **fields})
@@ -184,6 +205,10 @@ def test_fields_that_others_derive_from_cannot_be_set(name):
         {"payload": b"a"},
         {"timeout_ms": 1},
         {"traceparent": "a"},
+        {"tracestate": "a"},
+        {"cluster": "a"},
+        {"recipient": "a"},
+        {"sent_us": 1},
     ],
 )
 def test_every_field_counts_for_equality(change):
@@ -201,6 +226,38 @@ def test_copies_are_equal(message):
     copies = [pickle.loads(pickle.dumps(message)), copy.copy(message), copy.deepcopy(message)]
     assert copies == [message] * 3
     assert {message, *copies} == {message}
+
+
+@seeded
+@given(messages)
+def test_an_envelope_writes_the_same_frames(message):
+    names = message.sender, message.action, message.cluster, message.recipient
+    envelope = Envelope(message.kind_code, *names, message.traceparent, message.tracestate)
+    numbers = message.raw_id, message.status_code, message.timeout_ms, message.sent_us
+    size = message.payload_size
+    assert envelope.size(size) == len(envelope.frame(message.raw_id, 0, 1, 1, message.payload)) - 4
+    assert envelope.size(size, False) == len(envelope.frame(message.raw_id, 0, 0, 0, message.payload)) - 4
+    expected = size_prefixed(message.encode())
+    assert envelope.frame(*numbers, message.payload) == expected
+    assert envelope.head(*numbers, size) + message.payload + padding(size) == expected
+    reader = FrameReader()
+    reader.feed(expected[:9])
+    assert (reader.awaited, reader.buffered) == (decode(expected[4:]).frame_size, 9)
+
+
+@pytest.mark.parametrize("size", [1, 5000])
+def test_a_body_ends_where_its_payload_does(size):
+    whole = Message(TID, body=[b"x" * size, 0])
+    assert decode(whole.encode()).body == [b"x" * size, 0]
+    with pytest.raises(ProtocolError, match="cut short"):
+        _ = decode(Message(TID, payload=whole.payload[:-1]).encode() + bytes(4)).body
+
+
+def test_ever_new_names_are_not_kept():
+    before = sys.getallocatedblocks()
+    for number in range(20_000):
+        assert decode(encode(TID.bytes, sender=f"node {number}")).sender == f"node {number}"
+    assert sys.getallocatedblocks() - before < 10_000
 
 
 def test_repr_shows_what_is_set_and_stays_short():

@@ -9,7 +9,7 @@ Duration = int | float | timedelta
 NS_PER_SECOND: Final = 1_000_000_000
 # About 3,000 years. Anything longer waits this long, which keeps the arithmetic finite.
 _LONGEST_SECONDS: Final = 1e11
-_LONGEST_WHOLE_SECONDS: Final = 100_000_000_000
+_LONGEST_WHOLE_SECONDS: Final = 1_000_000_000_000_000
 
 
 def nanoseconds(value: object, name: str) -> int:
@@ -27,7 +27,7 @@ def nanoseconds(value: object, name: str) -> int:
         return int(seconds * 1e9 + 0.5)
     if seconds - seconds != 0.0:
         raise ValueError(f"{name} must be finite, not {seconds}")
-    return 0 if seconds < 0.0 else _LONGEST_WHOLE_SECONDS * NS_PER_SECOND
+    return 0 if seconds < 0.0 else int(_LONGEST_SECONDS) * NS_PER_SECOND
 
 
 def positive_nanoseconds(value: object, name: str) -> int:

@@ -74,7 +74,15 @@ def refusal(result: object, reason: str) -> TypeError:
 class Follower(Waiter):
     """Follows one result to its end."""
 
-    def __init__(self, reactor: Reactor, loop: Any, context: Any, ending: Ending, may_start: Callable[[], bool] | None, contain_exit: bool) -> None:
+    def __init__(
+        self,
+        reactor: Reactor,
+        loop: Any,
+        context: Any,
+        ending: Ending,
+        may_start: Callable[[], bool] | None,
+        contain_exit: bool,
+    ) -> None:
         self.following = None
         self._may_start = may_start
         self._contain_exit = contain_exit
@@ -207,7 +215,16 @@ class Handover:
             self._follower.end(None, refusal(self._awaitable, _LOOP_CLOSED))
 
 
-def follow(reactor: Reactor, result: object, loop: Any, context: Any, ending: Ending, eager: bool = False, may_start: Callable[[], bool] | None = None, contain_exit: bool = False) -> Follower:
+def follow(
+    reactor: Reactor,
+    result: object,
+    loop: Any,
+    context: Any,
+    ending: Ending,
+    eager: bool = False,
+    may_start: Callable[[], bool] | None = None,
+    contain_exit: bool = False,
+) -> Follower:
     """Call `ending(value, error)` once `result`, which `is_under_way`, has ended: in any thread, perhaps at once.
 
     An awaitable runs as a task of its own on `loop` and in `context`, which nothing else may use. With `eager` it

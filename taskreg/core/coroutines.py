@@ -51,7 +51,9 @@ def _pause() -> Generator[None, None, None]:
     yield
 
 
-async def _drive(awaitable: Awaitable[object], ending: Ending, may_start: Callable[[], bool] | None, contain_exit: bool) -> None:
+async def _drive(
+    awaitable: Awaitable[object], ending: Ending, may_start: Callable[[], bool] | None, contain_exit: bool
+) -> None:
     try:
         await _pause()
         if may_start is not None and not may_start():

@@ -72,7 +72,9 @@ class Fanout(Asker):
 
     def will_ask_again(self, node: object) -> bool:
         latest = self._attempts.get(node, 1)
-        return self._retry is not None and not self._is_stopped and latest > 0 and self._retry.has_attempts_after(latest)
+        return (
+            self._retry is not None and not self._is_stopped and latest > 0 and self._retry.has_attempts_after(latest)
+        )
 
     def decided(self, is_won: bool) -> None:
         self._stop_hedging()
@@ -141,9 +143,12 @@ class Fanout(Asker):
     def _ask_later(self, delay: int, nodes: list[object], attempt: int) -> None:
         with self._reactor.lock:
             if not self._is_stopped:
-                if self._resends:
-                    self._resends = [alarm for alarm in self._resends if alarm.is_set()]
-                self._resends.append(self._alarm(delay, partial(self._ask, nodes, attempt)))
+                self._resends.append(self._alarm(delay, partial(self._resend, nodes, attempt)))
+
+    def _resend(self, nodes: list[object], attempt: int) -> None:
+        with self._reactor.lock:
+            self._resends = [alarm for alarm in self._resends if alarm.is_set()]
+        self._ask(nodes, attempt)
 
     def _may_ask_again(self, node: object, attempt: int) -> bool:
         if self._ballot.has_voted(node):

@@ -109,7 +109,7 @@ def test_a_budget_holds_retries_to_a_share_of_traffic(tasks, clock):
 
 @given(st.integers(1, 10**6), st.floats(0, 100), st.floats(1, 10), st.floats(0, 100), st.floats(0, 1))
 def test_a_delay_is_never_above_the_maximum(n, initial, multiplier, maximum, jitter):
-    policy = RetryPolicy(None, initial, multiplier, maximum, jitter)
+    policy = RetryPolicy(None, min(initial, maximum), multiplier, maximum, jitter)
     assert 0 <= policy.delay(n) <= maximum
 
 

@@ -283,7 +283,8 @@ class QuorumTask(VotingTask[Outcome]):
     def _cause(self) -> BaseException | None:
         if self._code != FAILED:
             votes = self._votes()
-            for reason in reversed([*votes.refused.values(), *votes.unreachable.values()]):
+            reasons: list[object] = [*votes.refused.values(), *votes.unreachable.values()]
+            for reason in reversed(reasons):
                 if isinstance(reason, BaseException):
                     return reason
         asker = self._asker

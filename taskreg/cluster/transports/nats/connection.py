@@ -1,0 +1,205 @@
+# Compiled by mypyc.
+"""One connection to a NATS server, from the end of its handshake: the server's text protocol, as an asyncio protocol.
+
+nats-py makes the handshake, and a node then reads and writes the socket itself. Through nats-py, each message would
+pass two queues and three tasks, in which it could neither expire nor be counted against the node's limits. Nor does
+nats-py report an account's payload limit, which the server only sends once it knows who has connected.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+from collections.abc import Callable
+from typing import Any, Final, final
+
+from taskreg.common.text import plain
+
+# Past this much unwritten, requests wait in their peers' queues, where they can still expire.
+_WRITE_BUFFER_BYTES: Final = 256 * 1024
+# An INFO that lists a large cluster is the longest line that a server sends.
+_LONGEST_LINE: Final = 2**20
+_NO_RESPONDERS: Final = b"NATS/1.0 503"
+_PUBLISH_DENIED: Final = re.compile(r'permissions violation for publish to "([^"]*)"', re.IGNORECASE)
+
+# It is given the subject, the reply subject and the payload. None is the server's word that nobody subscribes.
+Subscriber = Callable[[bytes, bytes, bytes | None], None]
+
+
+@final
+class Connection:
+    """The callbacks hear of each INFO, of each subject that may not be published to, and of `is_writable` changing."""
+
+    def __init__(
+        self,
+        transport: Any,
+        max_payload: int,
+        on_info: Callable[[dict[str, Any]], None],
+        on_denied: Callable[[bytes], None],
+        on_flow: Callable[[], None],
+    ) -> None:
+        self.max_payload = max_payload
+        self.is_writable = True
+        self._loop = asyncio.get_running_loop()
+        # Its result is the reason, once the connection has ended.
+        self.ended: asyncio.Future[str] = self._loop.create_future()
+        self._transport = transport
+        self._on_info = on_info
+        self._on_denied = on_denied
+        self._on_flow = on_flow
+        self._subscribers: dict[bytes, Subscriber] = {}
+        self._pongs: list[asyncio.Future[None]] = []
+        self._quiet_ticks = 0
+        self._output: list[bytes] = []
+        self._output_size = 0
+        # The start of a line or message that is not yet whole, and the fewest bytes that it still lacks.
+        self._input: list[bytes] = []
+        self._missing = 0
+        transport.set_protocol(self)
+        transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
+
+    def subscribe(self, subject: bytes, subscriber: Subscriber) -> None:
+        number = b"%d" % (len(self._subscribers) + 1)
+        self._subscribers[number] = subscriber
+        self._queue(b"SUB %b %b\r\n" % (subject, number))
+
+    def unsubscribe_all(self) -> None:
+        for number in self._subscribers:
+            self._queue(b"UNSUB %b\r\n" % number)
+        self._subscribers = {}
+
+    def publish(self, subject: bytes, reply: bytes, data: bytes) -> None:
+        """Send at the next `flush`, or the loop's next turn, so that the requests to all peers are one write."""
+        # The server would hang up. This can only be a reply that was made before the limit fell.
+        if len(data) <= self.max_payload:
+            self._queue(b"PUB %b %b %d\r\n%b\r\n" % (subject, reply, len(data), data))
+
+    def respond(self, subject: bytes, data: bytes) -> None:
+        """Send at once, since the next handler may keep the loop for long."""
+        if subject and len(data) <= self.max_payload and not self.ended.done():
+            self._transport.write(b"PUB %b %d\r\n%b\r\n" % (subject, len(data), data))
+
+    def _queue(self, command: bytes) -> None:
+        if not self._output:
+            self._loop.call_soon(self.flush)
+        self._output.append(command)
+        self._output_size += len(command)
+        if self._output_size > _WRITE_BUFFER_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        output = self._output
+        self._output = []
+        self._output_size = 0
+        if output and not self.ended.done():
+            self._transport.write(b"".join(output))
+
+    def backlog(self) -> int:
+        """The bytes that the socket has not taken yet."""
+        return 0 if self.ended.done() else int(self._transport.get_write_buffer_size())
+
+    def round_trip(self) -> asyncio.Future[None]:
+        """Done when the server has dealt with all that was sent before, or the connection has ended."""
+        pong: asyncio.Future[None] = self._loop.create_future()
+        if self.ended.done():
+            pong.set_result(None)
+        else:
+            self._pongs.append(pong)
+            self._queue(b"PING\r\n")
+        return pong
+
+    def tick(self, silence: int) -> None:
+        """Called each second. Ticks are counted, not timed, so that a stall of our own is not blamed on the server."""
+        self._quiet_ticks += 1
+        if self._quiet_ticks > silence + 1:
+            self.abort(f"no answer to pings for {silence} s")
+        elif self._quiet_ticks > 1:
+            self.round_trip()
+
+    def abort(self, reason: str) -> None:
+        """Drop the socket with all that it holds: what a stalled server has not taken must not arrive late."""
+        if self.ended.done():
+            return
+        self.ended.set_result(reason)
+        self.is_writable = False
+        self._transport.abort()
+        for pong in self._pongs:
+            if not pong.done():
+                pong.set_result(None)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.abort(plain(error or "the connection closed"))
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    def pause_writing(self) -> None:
+        self.is_writable = False
+        self._on_flow()
+
+    def resume_writing(self) -> None:
+        self.is_writable = not self.ended.done()
+        self._on_flow()
+
+    def data_received(self, data: bytes) -> None:
+        self._quiet_ticks = 0
+        if self._input:
+            self._input.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return
+            data = b"".join(self._input)
+            self._input = []
+        at = 0
+        while at < len(data) and not self.ended.done():
+            after = self._take_operation(data, at)
+            if after > len(data):
+                self._input = [data[at:]]
+                self._missing = after - len(data)
+                return
+            at = after
+
+    def _take_operation(self, data: bytes, at: int) -> int:
+        """Act on what starts at `at`, if all of it is there. Returns where it ends, or at least will end."""
+        line_end = data.find(b"\r\n", at)
+        if line_end < 0:
+            if len(data) - at > _LONGEST_LINE:
+                self.abort("the server does not speak NATS")
+            return len(data) + 1
+        line = data[at:line_end]
+        start = line_end + 2
+        has_headers = line.startswith(b"HMSG ")
+        if not has_headers and not line.startswith(b"MSG "):
+            self._take_control(line)
+            return start
+        # MSG SUBJECT SUBSCRIPTION [REPLY] SIZE. HMSG has the size of its headers before SIZE, which includes them.
+        words = line.split()
+        end = start + int(words.pop())
+        if end + 2 <= len(data):
+            body = start + int(words.pop()) if has_headers else start
+            subscriber = self._subscribers.get(words[2])
+            if subscriber is not None:
+                is_unheard = has_headers and body == end and data.startswith(_NO_RESPONDERS, start)
+                subscriber(words[1], words[3] if len(words) > 3 else b"", None if is_unheard else data[body:end])
+        return end + 2
+
+    def _take_control(self, line: bytes) -> None:
+        operation, _, argument = line.decode(errors="replace").partition(" ")
+        if operation == "PING":
+            self._queue(b"PONG\r\n")
+        elif operation == "PONG" and self._pongs:
+            pong = self._pongs.pop(0)
+            if not pong.done():
+                pong.set_result(None)
+        elif operation == "INFO":
+            info = json.loads(argument)
+            self.max_payload = info.get("max_payload", self.max_payload)
+            self._on_info(info)
+        elif operation == "-ERR":
+            denied = _PUBLISH_DENIED.search(argument)
+            if denied:
+                self._on_denied(denied[1].encode())
+            else:
+                # Even where the server would stay, as after denying a subscription, the node could not work.
+                self.abort(plain(argument.strip("' "), 600))

@@ -1,28 +1,30 @@
-"""A network for nodes in one process, on virtual time, whose every fault follows from one seed."""
+"""`SimNetwork`: any number of nodes in one process, on virtual time, with every fault following from one seed.
+
+This is the face that tests use. `medium.py` carries the frames, and `loop.py` runs, stops and resumes the nodes.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
-from functools import partial
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from inspect import iscoroutinefunction
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from taskreg.cluster.client.peer import Peer
 from taskreg.cluster.node import Node
-from taskreg.cluster.server.replies import Replies
-from taskreg.cluster.session import Session
-from taskreg.cluster.transports.base import Attachment, Link, Transport
+from taskreg.cluster.session import Owner, Session
+from taskreg.cluster.transports.base import Attachment, Transport
 from taskreg.common.durations import NS_PER_SECOND, Duration, nanoseconds
-from taskreg.testing.clock import VirtualClock
-from taskreg.testing.loop import VirtualLoop
-from taskreg.wire.codec import MAX_MESSAGE_SIZE
-from taskreg.wire.framing import FrameReader
+from taskreg.drivers.loop import default_driver, running_coroutines
+from taskreg.testing.loop import Process, SimClock, VirtualLoop, current_process
+from taskreg.testing.medium import Host, Medium
+from taskreg.wire.message import Message
 
 T = TypeVar("T")
 Delay = Duration | tuple[Duration, Duration]
 
-_MOMENT = 1e-5
+# `pytest.fail` and `pytest.raises` raise something that is none of these.
+_ORDINARY_ERRORS = (Exception, asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
 
 
 class SimNetwork(Transport):
@@ -34,49 +36,51 @@ class SimNetwork(Transport):
 
     def __init__(self, seed: int = 0, *, loss: float = 0, duplication: float = 0, delay: Delay = (0.001, 0.005)):
         self.seed = seed
-        self.clock = self.driver = VirtualClock(seed)
+        self.driver = self.clock = SimClock(seed, self._note_error)
         self.random = Random(f"program {seed}")
-        self._chance = Random(f"network {seed}")
-        self._hosts: dict[str, _Host] = {}
-        self._crashed: dict[str, Node] = {}
-        self._cuts: set[tuple[str, str]] = set()
+        self._medium = Medium(Random(f"network {seed}"))
+        self._crashed: dict[str, Owner] = {}
+        # A slow node's name -> the nanoseconds that each of its handlers takes.
+        self._service_times: dict[str, int] = {}
         self._loop: VirtualLoop | None = None
-        self._split = FrameReader(MAX_MESSAGE_SIZE).feed
+        self._main: asyncio.Task[Any] | None = None
+        self._failed_check: BaseException | None = None
         self.set_faults(loss=loss, duplication=duplication, delay=delay)
-
-    def set_faults(
-        self, *, loss: float | None = None, duplication: float | None = None, delay: Delay | None = None
-    ) -> None:
-        """Change the faults that are given, from now on."""
-        for name, share in (("loss", loss), ("duplication", duplication)):
-            if share is not None and not 0 <= share <= 1:
-                raise ValueError(f"{name} must be from 0 to 1, not {share}")
-        if delay is not None:
-            least, most = delay if isinstance(delay, tuple | list) else (delay, delay)
-            self._delay = nanoseconds(least, "delay") / NS_PER_SECOND, nanoseconds(most, "delay") / NS_PER_SECOND
-        if loss is not None:
-            self._loss = loss
-        if duplication is not None:
-            self._duplication = duplication
 
     def node(self, name: str, **keywords: Any) -> Node:
         """`Node(name, transport=self, ...)`."""
         return Node(name, transport=self, **keywords)
 
+    def time(self) -> float:
+        """Virtual seconds so far."""
+        return self.clock.time()
+
     def run(self, main: Coroutine[Any, Any, T], *, limit: Duration = 3600) -> T:
-        """Like `asyncio.run`, on virtual time. Nodes left running are closed. Past `limit`, a `TimeoutError`."""
+        """Like `asyncio.run`, on virtual time. Nodes left running are closed. Past `limit`, a `TimeoutError`.
+
+        An `assert` that fails in any handler, timer, callback or task ends the run, and is raised here.
+        """
         seconds = nanoseconds(limit, "limit") / NS_PER_SECOND
-        self._loop = loop = VirtualLoop(self.clock)
+        self._loop = loop = VirtualLoop(self.clock, self._note_error)
+        self._failed_check = None
         try:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                return runner.run(self._supervise(main, seconds))
-        except Exception as error:
-            error.add_note(f"on SimNetwork(seed={self.seed!r})")
-            raise
+                result = runner.run(self._supervise(main, seconds))
+        except BaseException as error:
+            # Whatever else went wrong may only be a consequence of a check that failed before.
+            failure = self._failed_check or error
+        else:
+            if self._failed_check is None:
+                return result
+            failure = self._failed_check
         finally:
             self._loop = None
+        failure.add_note(f"on SimNetwork(seed={self.seed!r})")
+        raise failure
 
     async def _supervise(self, main: Coroutine[Any, Any, T], seconds: float) -> T:
+        default_driver.set(self.clock)
+        self._main = asyncio.current_task()
         try:
             async with asyncio.timeout(seconds) as limit:
                 return await main
@@ -85,44 +89,74 @@ class SimNetwork(Transport):
                 raise TimeoutError(f"still running after {seconds:g} virtual seconds, which is the limit") from error
             raise
         finally:
-            for host in list(self._hosts.values()):
+            self._main = None
+            for host in list(self._medium.hosts.values()):
                 await host.session.node.close()
 
-    def time(self) -> float:
-        """Virtual seconds so far."""
-        return self.clock.time()
+    def _note_error(self, error: BaseException) -> None:
+        is_check = isinstance(error, AssertionError) or not isinstance(error, _ORDINARY_ERRORS)
+        if is_check and self._failed_check is None:
+            self._failed_check = error
+            if self._main is not None:
+                self._main.cancel()
+
+    # Faults of the network.
+
+    def set_faults(
+        self, *, loss: float | None = None, duplication: float | None = None, delay: Delay | None = None
+    ) -> None:
+        """Change the faults that are given, from now on."""
+        for name, share in (("loss", loss), ("duplication", duplication)):
+            if share is not None and not 0 <= share <= 1:
+                raise ValueError(f"{name} must be from 0 to 1, not {share}")
+        medium = self._medium
+        if delay is not None:
+            least, most = delay if isinstance(delay, tuple | list) else (delay, delay)
+            medium.delay = nanoseconds(least, "delay") / NS_PER_SECOND, nanoseconds(most, "delay") / NS_PER_SECOND
+        if loss is not None:
+            medium.loss = loss
+        if duplication is not None:
+            medium.duplication = duplication
 
     def partition(self, *groups: Iterable[str] | str) -> None:
         """Let frames pass only within each group. The nodes now running that are not named form one more."""
         sides = [[group] if isinstance(group, str) else list(group) for group in groups]
         named = {name for side in sides for name in side}
-        sides.append([name for name in [*self._hosts, *self._crashed] if name not in named])
+        sides.append([name for name in [*self._medium.hosts, *self._crashed] if name not in named])
         everybody = [name for side in sides for name in side]
         together = {(one, other) for side in sides for one in side for other in side}
-        self._cuts = {(one, other) for one in everybody for other in everybody} - together
-        self._announce()
+        self._medium.cuts = {(one, other) for one in everybody for other in everybody} - together
+        self._medium.announce()
 
     def cut(self, sender: str, receiver: str) -> None:
         """Lose all that goes from `sender` to `receiver`, and nothing that goes the other way."""
-        self._cuts.add((sender, receiver))
-        self._announce()
+        self._medium.cuts.add((sender, receiver))
+        self._medium.announce()
+
+    def misroute(self, name: str, to: str) -> None:
+        """Give everybody a wrong address for `name`: what they send to it reaches the node `to`."""
+        self._medium.wrong_addresses[name] = to
+        self._medium.announce()
 
     def heal(self) -> None:
-        """Undo every partition and cut. Loss, duplication and crashed nodes stay as they are."""
-        self._cuts = set()
-        self._announce()
+        """Undo every partition, cut and wrong address. Loss, duplication and the faults of nodes stay as they are."""
+        self._medium.cuts.clear()
+        self._medium.wrong_addresses.clear()
+        self._medium.announce()
+
+    # Faults of a node.
 
     def crash(self, name: str) -> None:
         """Stop a node dead. It loses its requests, handlers and replay cache, and all that its own registry ran."""
-        host = self._hosts.pop(name, None)
-        if host is None:
-            raise ValueError(f"no node named {name!r} is running")
-        node = self._crashed[name] = host.session.node
+        session = self._host(name).session
+        # Off the network first, so that nothing which it writes as it stops arrives.
+        del self._medium.hosts[name]
+        self._crashed[name] = session.node
         # In the order made, since a set's order would differ between runs.
-        coroutines = sorted(node.registry._coroutines(), key=lambda task: (len(task.get_name()), task.get_name()))
-        host.session.halt()
-        for coroutine in coroutines if node._owns_registry else []:
-            coroutine.cancel()
+        tasks = sorted(running_coroutines(session.reactor), key=lambda task: (len(task.get_name()), task.get_name()))
+        session.halt()
+        for task in tasks if session.owns_registry else []:
+            task.cancel()
 
     async def restart(self, name: str) -> None:
         """Start a crashed node again. To lose the program's state too, start a new `Node` of that name instead."""
@@ -130,104 +164,55 @@ class SimNetwork(Transport):
             raise ValueError(f"no node named {name!r} has crashed")
         await self._crashed[name].start()
 
-    def attach(self, session: Session) -> Attachment:
-        if session.loop is not self._loop:
+    def freeze(self, name: str) -> None:
+        """Stop a node as SIGSTOP would: its handlers and its own registry stand still, and what it is sent waits."""
+        self._host(name).set_frozen(True)
+
+    def resume(self, name: str) -> None:
+        """Let a frozen node go on, with all that has arrived or come due."""
+        self._host(name).set_frozen(False)
+
+    def slow(self, name: str, seconds: Duration) -> None:
+        """Make each of a node's handlers block it for `seconds` more, which bounds its rate of service. 0 ends it."""
+        self._service_times[name] = nanoseconds(seconds, "seconds")
+
+    def _host(self, name: str) -> Host:
+        if name not in self._medium.hosts:
+            raise ValueError(f"no node named {name!r} is running")
+        return self._medium.hosts[name]
+
+    # What a node calls on its transport.
+
+    def enter_context(self, node_name: str) -> None:
+        if asyncio.get_running_loop() is not self._loop or self._loop is None:
             raise RuntimeError("a node on a SimNetwork runs on virtual time: start it inside network.run(main())")
-        if session.name in self._hosts:
+        current_process.set(Process(self._loop))
+
+    def attach(self, session: Session) -> Attachment:
+        if session.name in self._medium.hosts:
             raise ValueError(f"a node named {session.name} is already running on this network")
-        return _Host(self, session)
+        self._crashed.pop(session.name, None)
+        process = session.context[current_process]
+        assert process is not None
+        if session.owns_registry:
+            process.reactor = session.reactor
+        return Host(self._medium, session, process, self._note_error)
 
-    def _announce(self) -> None:
-        """Tell each node whom it can reach."""
-        for host in list(self._hosts.values()):
-            for peer in list(host.session.outbound.peers.values()):
-                host.session.loop.call_soon(host.look_at, peer)
+    def wrap_handler(self, node_name: str, function: Callable[[Message], object]) -> Callable[[Message], object]:
+        def take_time() -> None:
+            if (duration := self._service_times.get(node_name)) and (process := current_process.get()):
+                process.block(duration)
 
-    def _send(self, source: _Host, target: str, arrive: Callable[[bytes], None], data: bytes) -> None:
-        if self._hosts.get(source.name) is not source:
-            return
-        chance = self._chance
-        for frame in self._split(data):
-            if chance.random() >= self._loss:
-                for _ in range(2 if chance.random() < self._duplication else 1):
-                    self._carry(source, target, chance.uniform(*self._delay), partial(arrive, frame))
+        def plain_handler(request: Message) -> object:
+            try:
+                return function(request)
+            finally:
+                take_time()
 
-    def _refuse(self, caller: _Host, peer: Peer) -> None:
-        """Tell a caller, after any replies still on their way, that what it has sent will get no more."""
-        refuse = partial(caller.refused, peer, caller.session.outbound.stamp)
-        self._carry(caller, peer.name, max(self._delay) + _MOMENT, refuse)
+        async def async_handler(request: Message) -> object:
+            try:
+                return await cast(Awaitable[object], function(request))
+            finally:
+                take_time()
 
-    def _carry(self, source: _Host, target: str, delay: float, arrive: Callable[[], None]) -> None:
-        path = source.name, target
-        if path not in self._cuts:
-            source.session.loop.call_later(delay, self._land, path, arrive)
-
-    def _land(self, path: tuple[str, str], arrive: Callable[[], None]) -> None:
-        if path not in self._cuts:
-            arrive()
-
-
-class _Host(Attachment):
-    def __init__(self, network: SimNetwork, session: Session) -> None:
-        self.network = network
-        self.session = session
-        self.name = session.name
-
-    async def open(self) -> None:
-        self.network._hosts[self.name] = self
-        self.network._crashed.pop(self.name, None)
-        self.network._announce()
-
-    def link(self, peer: Peer) -> Link:
-        peer.ready = True
-        self.session.loop.call_soon(self.look_at, peer)
-        return _Route(self, peer)
-
-    def close(self) -> None:
-        network = self.network
-        if network._hosts.get(self.name) is self:
-            del network._hosts[self.name]
-        # Its callers find their connections closed, unless they are cut off from it.
-        for caller in network._hosts.values():
-            if (peer := caller.session.outbound.peers.get(self.name)) is not None:
-                network._refuse(caller, peer)
-        network._announce()
-
-    def has(self, peer: Peer) -> bool:
-        return not self.session.is_closed and self.session.outbound.peers.get(peer.name) is peer
-
-    def look_at(self, peer: Peer) -> None:
-        network = self.network
-        if self.has(peer):
-            is_cut = (self.name, peer.name) in network._cuts or (peer.name, self.name) in network._cuts
-            peer.set_up(peer.name in network._hosts and not is_cut)
-
-    def refused(self, peer: Peer, stamp: int) -> None:
-        if self.has(peer):
-            peer.lose(ConnectionError("the peer is not running"), stamp)
-
-
-class _Route(Link):
-    def __init__(self, host: _Host, peer: Peer) -> None:
-        self._host = host
-        self._peer = peer
-        self._network = host.network
-
-    def write(self, data: bytes) -> None:
-        host, name = self._host, self._peer.name
-        target = self._network._hosts.get(name)
-        if target is None:
-            self._network._refuse(host, self._peer)
-        else:
-            self._network._send(host, name, partial(self._request_arrives, target), data)
-
-    def _request_arrives(self, target: _Host, frame: bytes) -> None:
-        # As on a connection, what was sent to one run of a node never reaches the next.
-        session = target.session
-        if not session.is_closed:
-            write = partial(self._network._send, target, self._host.name, self._reply_arrives)
-            session.inbound.receive([frame], Replies(write, int, 0), session.reactor.now_ns())
-
-    def _reply_arrives(self, frame: bytes) -> None:
-        if self._host.has(self._peer):
-            self._peer.receive([frame])
+        return async_handler if iscoroutinefunction(function) else plain_handler

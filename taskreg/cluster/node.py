@@ -216,7 +216,9 @@ class Node:
         session = self._session
         if session is not None and session.is_open:
             return session.client
-        raise NodeClosed(f"node {self.name} is not running: use `async with node`, `with node`, or `await node.start()`")
+        raise NodeClosed(
+            f"node {self.name} is not running: use `async with`, `with`, or `await node.start()`"
+        )
 
     def stats(self) -> NodeStats:
         """The counts so far, from any thread."""

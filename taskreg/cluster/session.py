@@ -137,7 +137,9 @@ class Session:
         if self.is_closed:
             self.attachment.close()
             return
-        self._ticker = self.loop.create_task(self._tick(), name=f"taskreg node {self.name}", context=self.context.copy())
+        self._ticker = self.loop.create_task(
+            self._tick(), name=f"taskreg node {self.name}", context=self.context.copy()
+        )
         self.is_open = True
         for name in list(self._state.membership.urls):
             self._reconcile(name)

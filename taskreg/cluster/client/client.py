@@ -26,7 +26,8 @@ from taskreg.cluster.tracing import TRACE
 from taskreg.common.durations import nanoseconds
 from taskreg.quorum.rules import Quorum, all_of, checked_quorum
 from taskreg.waits.fanout import Fanout
-from taskreg.wire.codec import Envelope, as_bytes
+from taskreg.wire.codec import as_bytes
+from taskreg.wire.envelope import Envelope
 from taskreg.wire.payload import pack
 
 # A frame's fixed parts and its four names, at their longest, are smaller than this.
@@ -147,14 +148,14 @@ class Client:
 
     def _check_members(self, rule: Quorum) -> None:
         outbox = self.outbox
-        for member in rule.members:
+        for member in rule.keys:
             if member not in outbox.urls and member != outbox.name:
                 self._admit(member)
 
     def _check_size(self, request: Request, rule: Quorum) -> None:
         outbox = self.outbox
         trace = request.traceparent, request.tracestate
-        for member in rule.members:
+        for member in rule.keys:
             name = _text(member, "a member")
             size = len(request.payload_for(name))
             if size + _LARGEST_ENVELOPE + 4 * (len(trace[0]) + len(trace[1])) > outbox.frame_limit:
@@ -166,7 +167,7 @@ class Client:
 
     def _send_to_all(self, rule: Quorum, request: Request) -> None:
         is_on_loop = self.is_on_loop()
-        for member in rule.members:
+        for member in rule.keys:
             assert isinstance(member, str)
             if is_on_loop:
                 self._enqueue(member, request)
@@ -265,11 +266,11 @@ class RequestFanout(Fanout):
 def _packed_bodies(bodies: object, rule: Quorum, has_default: bool) -> dict[str, bytes]:
     if not isinstance(bodies, Mapping):
         raise TypeError(f"bodies must map members to their bodies, not be a {type(bodies).__name__}")
-    members = set(rule.members)
+    members = set(rule.keys)
     for name in bodies:
         if name not in members:
             raise ValueError(f"bodies has {name!r}, which is not a member of the quorum")
-    for member in rule.members:
+    for member in rule.keys:
         if not has_default and member not in bodies:
             raise ValueError(f"bodies has nothing for {member!r}, and there is no body for the rest")
     return {name: pack(body) for name, body in bodies.items()}

@@ -14,7 +14,6 @@ from mypy_extensions import mypyc_attr
 
 from taskreg.cluster.counts import PeerCounts
 from taskreg.core.reactor import Reactor
-from taskreg.waits.routing import is_listening
 
 # Requests that no task listens for are still timed, up to this many.
 _SPARE: Final = 256
@@ -102,7 +101,7 @@ class InFlight:
         for key, sent in self._sent.items():
             if sent.deadline <= now:
                 self._counts.silences += 1
-            elif is_crowded and not is_listening(reactor, key):
+            elif is_crowded and reactor.router.find(key) is None:
                 self._forgotten += 1
             else:
                 kept[key] = sent

@@ -11,7 +11,7 @@ from taskreg.cluster.client.ids import Ids
 from taskreg.cluster.client.request import RequestTask
 from taskreg.cluster.limits import Limits
 from taskreg.core.reactor import Reactor
-from taskreg.waits.quorum import listening
+from taskreg.waits.quorum import give_up_on, listening
 
 # Frames are written together up to this size. What a stalled link has been handed cannot be taken back.
 _BATCH_BYTES: Final = 128 * 1024
@@ -54,11 +54,10 @@ class Outbox:
         return self.stamp
 
     def tasks(self, key: bytes | None) -> list[RequestTask]:
-        """This node's requests that still listen for answers: those under `key`, or all."""
+        """This node's requests that are pending or still have work to do: those under `key`, or all."""
         found = listening(self.reactor, key)
         return [task for task in found if isinstance(task, RequestTask) and task.owner is self.ids]
 
     def fail(self, key: bytes, peer: str, error: BaseException) -> None:
         """The latest send to `peer` is lost: a no vote, unless it will be sent again."""
-        for task in self.tasks(key):
-            task.send_failed(peer, error)
+        give_up_on(self.reactor, key, peer, error)

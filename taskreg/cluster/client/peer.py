@@ -26,7 +26,8 @@ from taskreg.cluster.errors import MessageTooLarge
 from taskreg.cluster.names import NS_PER_MS, OK, OVERLOADED, PING, PING_ID, RELEASE, REQUEST, RESPONSE, UNKNOWN_ACTION
 from taskreg.common.text import plain
 from taskreg.waits.routing import route
-from taskreg.wire.codec import MAX_TIMEOUT_MS, Envelope, padding
+from taskreg.wire.codec import MAX_TIMEOUT_MS, padding
+from taskreg.wire.envelope import Envelope
 from taskreg.wire.message import Message, decode
 
 # What a queued request costs beyond its payload.
@@ -253,7 +254,9 @@ class Peer(Batched):
         now: int = self._outbox.reactor.now_ns()
         if action == PING:
             self._pinged_at = now
-        self._notices.append(self._new_envelope(kind, action, "", "").frame(PING_ID, OK, 0, _microseconds(now), payload))
+        self._notices.append(
+            self._new_envelope(kind, action, "", "").frame(PING_ID, OK, 0, _microseconds(now), payload)
+        )
         self.flush_soon()
 
     def send_releases(self) -> None:
@@ -269,10 +272,13 @@ class Peer(Batched):
         self.link.tick()
 
     def discard(self) -> None:
-        """The node has closed."""
+        """The node has closed, so the decided requests that still listen for this peer can stop."""
+        keys = self.in_flight.take_through(self._outbox.stamp)
+        keys += [request.key for request in self._queue] + [key for key, _ in self._rejected]
         self._queue = []
         self._rejected = []
-        self.in_flight.take_through(self._outbox.stamp)
+        for key in keys:
+            self._outbox.fail(key, self.name, ConnectionError("the node closed"))
         self.counts.queued_bytes = 0
         self.counts.up = False
 
@@ -333,8 +339,11 @@ class Peer(Batched):
         key = reply.raw_id if is_own else ids.key(reply.raw_id)
         round_trip = self.in_flight.answered(key, now)
         if self._stranger and (reply.ok or reply.sender != self.name):
+            error = ConnectionError(f"answered by {self._stranger}")
+            # Asking again would only reach the same stranger.
             for task in outbox.tasks(key):
-                task.give_up_on(self.name, ConnectionError(f"answered by {self._stranger}"))
+                task.give_up_on(self.name, error)
+            outbox.fail(key, self.name, error)
         elif is_ping and (reply.ok or reply.status_code == UNKNOWN_ACTION):
             if round_trip >= 0:
                 route(outbox.reactor, key, round_trip / 1e9, self.name, True)
@@ -345,11 +354,9 @@ class Peer(Batched):
 
     def _will_ask_again(self, key: bytes) -> bool:
         """`OVERLOADED` is a failed attempt while others remain, and a refusal only at the last."""
-        tasks = self._outbox.tasks(key)
-        if not any(task.will_ask_again(self.name) for task in tasks):
+        if not any(task.will_ask_again(self.name) for task in self._outbox.tasks(key)):
             return False
-        for task in tasks:
-            task.send_failed(self.name, ConnectionError("overloaded"))
+        self._outbox.fail(key, self.name, ConnectionError("overloaded"))
         return True
 
     def _signed(self, reply: Message) -> Message:

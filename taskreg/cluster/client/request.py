@@ -4,12 +4,14 @@
 from __future__ import annotations
 
 from typing import Final, final
+from uuid import UUID
 
 from mypy_extensions import mypyc_attr
 
+from taskreg.core.counts import SHUTDOWN, TIMED_OUT
 from taskreg.core.reactor import Reactor
 from taskreg.quorum.rules import Quorum
-from taskreg.waits.quorum import QuorumTask
+from taskreg.waits.quorum import Asker, QuorumTask
 
 
 @final
@@ -57,7 +59,6 @@ class Request:
 
 
 @final
-@mypyc_attr(weakrefs=True)
 class RequestTask(QuorumTask[object]):
     """The task of `request`, `call` or `ping`.
 
@@ -76,11 +77,12 @@ class RequestTask(QuorumTask[object]):
         accept: object,
         on_answer: object,
     ) -> None:
-        QuorumTask.__init__(self, reactor, request.key, quorum, on_completion, accept, on_answer)
         # Tells one node's requests from another's on a shared registry.
         self.owner: Final = owner
         self._request: Request | None = request
         self._gives_one: Final = gives_one
+        self._key: Final = request.key
+        QuorumTask.__init__(self, reactor, request.key, quorum, on_completion, accept, on_answer)
 
     def send(self, value: object) -> object:
         """A coroutine's step."""
@@ -93,6 +95,20 @@ class RequestTask(QuorumTask[object]):
     def close(self) -> None:
         """Nothing to do: the request goes on until it ends or is cancelled."""
 
+    # What the node's client calls.
+
+    def start(self, delay: int, asker: Asker | None) -> None:
+        self._start(delay, asker)
+
+    def trace(self) -> tuple[str, str]:
+        return self._trace()
+
+    def give_up_on(self, peer: str, error: BaseException) -> None:
+        self._give_up_on(peer, error)
+
+    def will_ask_again(self, peer: str) -> bool:
+        return self._will_ask_again(peer)
+
     def abort(self) -> None:
         """Its node is closing."""
         if not self._try_end(SHUTDOWN):
@@ -101,6 +117,9 @@ class RequestTask(QuorumTask[object]):
     def _value(self) -> object:
         responses = self._responses()
         return responses[0] if self._gives_one else responses
+
+    def _tids(self) -> list[UUID]:
+        return [UUID(bytes=self._key[:16])]
 
     def _detach(self) -> None:
         request = self._request

@@ -14,7 +14,7 @@ from taskreg.cluster.names import FAILED, LONGEST_NAME, OK, OVERLOADED, PING, PI
 from taskreg.cluster.server.buffers import Buffers
 from taskreg.cluster.server.replies import Replies
 from taskreg.common.text import plain
-from taskreg.wire.codec import Envelope
+from taskreg.wire.envelope import Envelope
 from taskreg.wire.message import Message
 from taskreg.wire.payload import pack
 
@@ -124,7 +124,9 @@ class Answers:
 
     def frame(self, request: Message, status: int, payload: bytes, reason: str) -> bytes:
         if reason or request.traceparent:
-            envelope = Envelope(RESPONSE, self._name, _echo(request.action) + reason, "", "", _echo(request.traceparent))
+            envelope = Envelope(
+                RESPONSE, self._name, _echo(request.action) + reason, "", "", _echo(request.traceparent)
+            )
         else:
             if request.action != self._action:
                 self._action = _echo(request.action)

@@ -101,7 +101,9 @@ class Runner(Batched):
     def run_of(self, record: Record) -> Run | None:
         return self._runs.get(record)
 
-    def begin(self, handler: Handler, request: Message, replies: Replies, record: Record, deadline: int, now: int) -> int:
+    def begin(
+        self, handler: Handler, request: Message, replies: Replies, record: Record, deadline: int, now: int
+    ) -> int:
         """Call the handler, or queue it for a thread. Gives the time afterwards."""
         if deadline:
             request.set_deadline(deadline, self._clock)
@@ -240,7 +242,6 @@ class Run(Entry):
         self._follower: Follower | None = None
         # When it started; -1 while it waits.
         self._started = -1
-        self._has_thread = False
         self._has_timer = False
         self._is_reported = False
         self._is_over = False
@@ -276,7 +277,6 @@ class Run(Entry):
         return False
 
     def start_on(self, pool: ThreadPoolExecutor) -> None:
-        self._has_thread = True
         try:
             future = self._runner.loop.run_in_executor(pool, self._call_in_thread)
         except RuntimeError as no_thread:
@@ -312,13 +312,8 @@ class Run(Entry):
             return
         if self._is_over:
             return
-        had_thread = self._has_thread
-        self._has_thread = False
-        if had_thread and is_under_way(result):
-            self.follow(result, self._started)
-        else:
-            self._answer(result, error)
-        if had_thread:
+        self._answer(result, error)
+        if self.handler.thread:
             runner.thread_freed()
 
     def _answer(self, result: object, error: BaseException | None) -> None:
@@ -375,9 +370,6 @@ class Run(Entry):
 
     def _expire(self) -> bool:
         return True
-
-    def _shut_down(self) -> bool:
-        return False
 
     def _run(self) -> None:
         # Timers may fire on another thread, or after the loop has closed.

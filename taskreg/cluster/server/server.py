@@ -161,7 +161,7 @@ class Server:
         if batch.is_done() or self._is_closed:
             return
         # A caller may queue as much as is still free, which leaves room for the next.
-        if caller.queued_bytes and caller.queued_bytes + batch.size > self.buffers.free() or self.buffers.free() <= 0:
+        if (caller.queued_bytes and caller.queued_bytes + batch.size > self.buffers.free()) or self.buffers.free() <= 0:
             self._serve_batch(batch, "too many requests are waiting")
             return
         caller.push(batch)
@@ -268,7 +268,9 @@ class Server:
         record = self._cache.begin(scope, request.raw_id, keep_until)
         return self.runner.begin(handler, request, replies, record, deadline, now)
 
-    def _repeat(self, request: Message, replies: Replies, record: Record | None, deadline: int, keep_until: int) -> None:
+    def _repeat(
+        self, request: Message, replies: Replies, record: Record | None, deadline: int, keep_until: int
+    ) -> None:
         """Answer a copy of a request that has been admitted before."""
         self._counts.replayed += 1
         if record is None:
@@ -281,4 +283,6 @@ class Server:
         elif record.answer:
             self.answers.send(replies, request, record.answer)
         else:
-            replies.add(self.answers.verdict(request, FAILED, "it ran before, and there was no room to keep its answer"))
+            replies.add(
+                self.answers.verdict(request, FAILED, "it ran before, and there was no room to keep its answer")
+            )

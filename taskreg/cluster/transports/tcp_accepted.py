@@ -84,7 +84,9 @@ class Accepted(asyncio.Protocol):
         stream = self._stream = cast("asyncio.Transport", transport)
         names = proved_names(stream.get_extra_info("peercert")) if self._connections.has_tls else None
         self._caller = self._server.new_caller(names, self._steer)
-        self._replies = Replies(self._caller, self._write, stream.get_write_buffer_size, self._session.client.batch_limit)
+        self._replies = Replies(
+            self._caller, self._write, stream.get_write_buffer_size, self._session.client.batch_limit
+        )
         if self._session.is_closed:
             stream.abort()
             return

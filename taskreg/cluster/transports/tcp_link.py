@@ -86,7 +86,10 @@ class TcpLink(Link):
         secure: dict[str, Any] = {} if tls is None else {"ssl": tls.for_dialing(), "server_hostname": name}
         async with asyncio.timeout(self._session.limits.silence):
             stream, connection = await self._session.loop.create_connection(
-                lambda: Dialed(self._session, self._peer, self._streams), parts.hostname or "", parts.port or 0, **secure
+                lambda: Dialed(self._session, self._peer, self._streams),
+                parts.hostname or "",
+                parts.port or 0,
+                **secure,
             )
         if tls is not None and name.lower() not in proved_names(stream.get_extra_info("peercert")):
             stream.abort()

@@ -23,7 +23,7 @@ from huey import SqliteHuey
 from jobs import WORKERS, apscheduler_rate, nothing
 
 from taskreg.jobs import Scheduler
-from taskreg.jobs.stores.protocol import Action, Holder, Report, Room
+from taskreg.jobs.stores.protocol import Action, Capacity, Holder, Report
 
 PostgresServer = shared("servers").PostgresServer
 COUNT = 2000
@@ -160,7 +160,7 @@ def postgres():
 
 def time_per_claim(store, count=100):
     """One transaction commits a receipt and claims the next job."""
-    holder, room, reports = Holder("bench", 30_000_000, 0), Room(["job"], 1), []
+    holder, room, reports = Holder("bench", 30_000_000, 0), Capacity(["job"], 1), []
     with Stopwatch(count) as watch:
         for _ in range(count):
             [claim] = store.exchange(holder, reports, room).claims

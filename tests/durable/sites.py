@@ -5,7 +5,8 @@ import itertools
 import sqlite3
 
 from taskreg.jobs import Scheduler, open_store
-from taskreg.jobs.stores.sqlite import SqliteStore
+from taskreg.jobs.databases.sqlite import SqliteDatabase
+from taskreg.jobs.stores.sql import SqlStore
 
 _schemas = itertools.count()
 
@@ -39,8 +40,9 @@ class SqliteSite(Site):
         self.path = path
         self.url = f"sqlite:///{path}"
 
-    def _open(self, **keywords):
-        return SqliteStore(self.path, clock=self.frozen and (lambda: self.frozen), **keywords)
+    def _open(self, create=True, **keywords):
+        clock = self.frozen and (lambda: round(self.frozen * 1e6))
+        return SqlStore(SqliteDatabase(self.path, create=create, clock=clock), create, **keywords)
 
     def sql(self, statement):
         with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as connection:

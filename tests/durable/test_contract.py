@@ -10,7 +10,7 @@ from jobs.helpers import NOON, PATIENCE, until
 from taskreg import RetryPolicy
 from taskreg.jobs import Fenced, JobConflict, JobNotFound, JobState, Scheduler, Urgency
 from taskreg.jobs.calendars import to_datetime
-from taskreg.jobs.stores.protocol import Action, Holder, Report, Room
+from taskreg.jobs.stores.protocol import Action, Capacity, Holder, Report
 
 HOUR = 3600
 LEASE = 30
@@ -29,7 +29,7 @@ class Owner:
         return self.jobs.schedule_durable(job_id, handler, **keywords)
 
     def ask(self, workers=1, **room):
-        return self.store.exchange(self._holder, [], Room(["work"], workers, **room))
+        return self.store.exchange(self._holder, [], Capacity(["work"], workers, **room))
 
     def claim(self, workers=1, **room):
         return self.ask(workers, **room).claims
@@ -37,7 +37,7 @@ class Owner:
     def report(self, claim, action):
         error = ("OSError: disk full", ("builtins:OSError", "builtins:Exception")) if action is Action.FAIL else ()
         report = Report(claim, action, b"\x2a" if action is Action.SUCCEED else None, *error)
-        return self.store.exchange(self._holder, [report], Room()).fenced.get(claim.epoch)
+        return self.store.exchange(self._holder, [report], Capacity()).fenced.get(claim.epoch)
 
     def work(self, action=Action.SUCCEED, **room):
         """Claim and finish until nothing is due. Returns the claims."""

@@ -1,25 +1,18 @@
-"""A definition's stored forms: MessagePack for the arguments, and canonical JSON for the rest. Never code."""
+"""The stored forms of names, arguments, results and answers. They are text or MessagePack, and never code."""
 
 from __future__ import annotations
 
 import json
-from datetime import UTC, timedelta, timezone, tzinfo
-from functools import lru_cache
 from typing import Any
-from zoneinfo import ZoneInfo
 
-from taskreg.core.backoff import RetryPolicy
-from taskreg.errors import ProtocolError
-from taskreg.jobs.calendars import to_datetime
-from taskreg.jobs.errors import InvalidSchedule, describe
-from taskreg.jobs.options import DEFAULTS, UNSET, JobOptions, one_of, parse_options
+from taskreg.errors import ErrorCode, ProtocolError
+from taskreg.jobs.stores.protocol import Briefing, Failure
 from taskreg.wire.payload import pack, unpack
 
-# In bytes. Names and needs are index keys, which PostgreSQL limits.
+# In bytes. A name is an index key, which PostgreSQL limits.
 MAX_NAME = 512
-MAX_NEEDS = 1024
 MAX_PAYLOAD = 16 * 1024 * 1024
-MISFIRES = ("once", "skip", "all")
+MAX_ANSWER = 256 * 1024
 
 to_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode
 _NO_ARGUMENTS = pack([[], {}])
@@ -28,27 +21,45 @@ _NO_ARGUMENTS = pack([[], {}])
 def checked_name(name: object, what: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"{what} must be a str, not {type(name).__name__}")
-    if not is_name(name):
+    if not is_storable(name) or not 0 < len(name.encode()) <= MAX_NAME:
         raise ValueError(f"{what} must be 1 to {MAX_NAME} bytes of UTF-8 with no NUL, not {name[:40]!r}")
-    return name
+    # A member of a str enum is stored as its value.
+    return name if type(name) is str else str.__str__(name)
 
 
-def is_name(name: str) -> bool:
-    try:
-        return 0 < len(name.encode()) <= MAX_NAME and "\0" not in name
-    except UnicodeError:
-        return False
+def is_storable(text: str) -> bool:
+    return "\0" not in text and (text.isascii() or storable(text) == text)
+
+
+def storable(text: str) -> str:
+    """`text` with escapes for NUL and lone surrogates, which a database refuses."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
 def pack_arguments(args: tuple[object, ...], kwargs: dict[str, object] | None) -> bytes:
     if not args and not kwargs:
         return _NO_ARGUMENTS
+    return _within(_packed([args, kwargs or {}], "these arguments"), MAX_PAYLOAD, "these arguments")
+
+
+def pack_answer(body: object) -> bytes:
+    return checked_answer(_packed(body, "this answer"))
+
+
+def checked_answer(packed: bytes) -> bytes:
+    return _within(packed, MAX_ANSWER, "this answer")
+
+
+def _packed(value: object, what: str) -> bytes:
     try:
-        packed = pack([args, kwargs or {}])
+        return pack(value)
     except (TypeError, ValueError) as error:
-        raise type(error)(str(error).replace("send this body", "store these arguments")) from None
-    if len(packed) > MAX_PAYLOAD:
-        raise ValueError(f"cannot store these arguments: they take {len(packed):,} bytes, over {MAX_PAYLOAD:,}")
+        raise type(error)(str(error).replace("send this body", f"store {what}")) from None
+
+
+def _within(packed: bytes, limit: int, what: str) -> bytes:
+    if len(packed) > limit:
+        raise ValueError(f"cannot store {what}: that takes {len(packed):,} bytes, over {limit:,}")
     return packed
 
 
@@ -65,18 +76,20 @@ def unpack_arguments(packed: object) -> tuple[list[Any], dict[str, Any]]:
     return args, kwargs
 
 
-def same_arguments(first: bytes, second: bytes) -> bool:
-    """Equal but for the order of dict keys, which may differ between processes that declare one job."""
+def canonical_arguments(packed: bytes) -> bytes:
+    """The same for arguments that differ only in the order of a dict's keys, as they may between processes."""
     try:
-        return first == second or _canonical(unpack(first)) == _canonical(unpack(second))
+        return _canonical(unpack(packed))
     except (ProtocolError, TypeError):
-        return False
+        return repr(packed).encode()
 
 
-def _canonical(value: object) -> object:
+def _canonical(value: object) -> bytes:
     if isinstance(value, dict):
-        return {pack(key): _canonical(item) for key, item in value.items()}
-    return [_canonical(item) for item in value] if isinstance(value, list) else pack(value)
+        return b"{%b}" % b"".join(sorted(_canonical(key) + _canonical(item) for key, item in value.items()))
+    if isinstance(value, list | tuple):
+        return b"[%b]" % b"".join(map(_canonical, value))
+    return b"=" + pack([value])
 
 
 def pack_result(value: object) -> bytes | None:
@@ -87,117 +100,26 @@ def pack_result(value: object) -> bytes | None:
     return packed if len(packed) <= MAX_PAYLOAD else None
 
 
-def type_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def write_options(terms: JobOptions, misfire: object) -> str:
-    """Defaults are left out, so that an option added later changes no stored definition."""
-    if terms is DEFAULTS and misfire == "once":
-        return "{}"
-    spans = {"deadline": terms.deadline, "delay": terms.delay, "every": terms.every}
-    options: dict[str, object] = {name: span / 1e9 for name, span in spans.items() if span != UNSET}
-    if terms.at is not None:
-        options["at"] = terms.at
-    if terms.cron is not None:
-        options |= {"cron": terms.cron.line, "tz": _write_zone(terms.cron.zone)}
-    if terms.retry is not None:
-        options["retry"] = _write_retry(terms.retry)
-    if terms.needs and not (len(to_json(terms.needs).encode()) <= MAX_NEEDS):
-        raise ValueError(f"needs must take at most {MAX_NEEDS} bytes as JSON")
-    rest = {"priority": terms.priority, "needs": terms.needs, "isolate": terms.isolate}
-    options |= {name: value for name, value in rest.items() if value}
-    if (misfire := one_of(misfire, "misfire", MISFIRES)) != "once":
-        options["misfire"] = misfire
-    return to_json(options)
-
-
-def _write_zone(zone: tzinfo) -> str | float:
-    if isinstance(zone, ZoneInfo) and zone.key:
-        return zone.key
-    if isinstance(zone, timezone):
-        return zone.utcoffset(None).total_seconds() or "UTC"
-    raise InvalidSchedule(f"tz={zone!r} cannot be stored: give a name such as 'Europe/Oslo'")
-
-
-def _write_retry(policy: RetryPolicy) -> dict[str, object]:
-    if policy.budget is not None:
-        raise ValueError("a RetryBudget belongs to one process, and cannot be stored")
-    kinds = policy.on if isinstance(policy.on, tuple) else (policy.on,)
-    numbers = {name: float(getattr(policy, name)) for name in ("initial", "multiplier", "maximum", "jitter")}
-    return {**numbers, "attempts": policy.attempts, "on": sorted({_shared_name(type_name(kind)) for kind in kinds})}
-
-
-def _shared_name(name: str) -> str:
-    return name.replace("__mp_main__:", "__main__:")
-
-
-class Options:
-    """Stored options, read back. Ones that cannot be read have a `problem`, and the defaults."""
-
-    def __init__(self, text: str) -> None:
-        self.fields: dict[str, Any] = {}
-        self.terms = DEFAULTS
-        self.misfire = "once"
-        self.problem: str | None = None
-        self._retry_on: list[str] = []
+def unpack_answers(answers: dict[str, bytes]) -> dict[str, Any]:
+    """A frame's payload need not be MessagePack, and is then given as the bytes that it is."""
+    bodies: dict[str, Any] = {}
+    for sender, packed in answers.items():
         try:
-            self._read(json.loads(text))
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-            self.problem = describe(error)
-        # What is left for a scheduler to apply to one claim: the store sees to the schedule and the retries.
-        self.attempt_terms = JobOptions()
-        for name in ("priority", "deadline", "needs", "isolate"):
-            setattr(self.attempt_terms, name, getattr(self.terms, name))
-
-    def retries(self, error_types: tuple[str, ...]) -> bool:
-        """Whether the policy covers an exception with these classes. A script may be `__main__` on one side only."""
-        for wanted in self._retry_on:
-            wanted_module, _, wanted_name = wanted.partition(":")
-            for module, _, name in (_shared_name(each).partition(":") for each in error_types):
-                if name == wanted_name and (module == wanted_module or "__main__" in (module, wanted_module)):
-                    return True
-        return False
-
-    def _read(self, fields: dict[str, Any]) -> None:
-        take = (rest := dict(fields)).pop
-        at, zone, retry = take("at", None), take("tz", None), take("retry", None)
-        if isinstance(zone, int | float):
-            zone = timezone(timedelta(seconds=zone)) if zone else UTC
-        if retry is not None:
-            self._retry_on = [str(name) for name in retry["on"]]
-            retry = RetryPolicy(**{name: value for name, value in retry.items() if name != "on"})
-        terms = parse_options(
-            take("priority", 0),
-            take("deadline", None),
-            take("delay", None),
-            None if at is None else to_datetime(at),
-            take("every", None),
-            take("cron", None),
-            zone,
-            take("needs", None),
-            retry,
-            take("isolate", False),
-        )
-        misfire = one_of(take("misfire", "once"), "misfire", MISFIRES)
-        if rest:
-            raise ValueError(f"unknown options: {', '.join(rest)}")
-        self.fields, self.terms, self.misfire = fields, terms, misfire
+            bodies[sender] = unpack(packed)
+        except ProtocolError:
+            bodies[sender] = packed
+    return bodies
 
 
-read_options = lru_cache(maxsize=4096)(Options)
+def pack_briefing(responses: dict[str, bytes], refused: dict[str, bytes], silent: list[str], failure: Failure) -> bytes:
+    return pack([responses, refused, silent, failure.text, failure.code.name, failure.job_id])
 
 
-@lru_cache(maxsize=4096)
-def write_lane(handler: str, options: str, is_suspect: bool) -> str:
-    """Jobs in one lane can run in the same places, so a process passes over a whole lane at one step."""
-    return to_json([handler, read_options(options).terms.needs or {}, is_suspect])
-
-
-@lru_cache(maxsize=4096)
-def read_lane(lane: str) -> tuple[str, dict[str, int], bool]:
+def unpack_briefing(packed: bytes) -> Briefing:
+    """ValueError if it cannot be read."""
     try:
-        handler, needs, is_suspect = json.loads(lane)
-        return str(handler), {name: int(amount) for name, amount in needs.items()}, bool(is_suspect)
-    except (ValueError, TypeError, AttributeError):
-        return str(lane), {}, False
+        responses, refused, silent, text, code, job_id = unpack(packed)
+        failure = Failure(text, ErrorCode[code], job_id)
+        return Briefing(unpack_answers(responses), unpack_answers(refused), silent, failure)
+    except (ProtocolError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(str(error)) from None

@@ -1,126 +1,222 @@
 # Compiled by mypyc.
-"""A holder's one transaction: its reports, then the jobs whose time has come, then new claims."""
+"""A scheduler's one transaction: new answers, its reports, the jobs whose time has come, and then new claims.
+
+It renews leases, so it must be quick whatever else is going on. It moves on at most a batch of each kind of row, and
+passes over a job that another transaction has locked. The reply's `next_wake` says when to come back for the rest.
+"""
 
 from __future__ import annotations
 
 from typing import Any, Final
 
+from taskreg.jobs.calendars import SECOND
+from taskreg.jobs.databases.protocol import Connection
 from taskreg.jobs.errors import Fenced
-from taskreg.jobs.stores.claiming import claim, contenders
-from taskreg.jobs.stores.protocol import Action, Holder, Reply, Report, Room
-from taskreg.jobs.stores.row import CANCELLED, COLUMNS, ENDED, FAILED, RUNNING, SCHEDULED, SUCCEEDED, Row
-from taskreg.jobs.stores.transaction import Transaction
+from taskreg.jobs.rules import why_expired
+from taskreg.jobs.stores import answers, dependencies, follow_ups, retention
+from taskreg.jobs.stores.claiming import Claiming, heads_query
+from taskreg.jobs.stores.encoding import storable, to_json
+from taskreg.jobs.stores.protocol import CHECK_IN_SECONDS, Action, Capacity, Holder, Presence, Reply, Report
+from taskreg.jobs.stores.row import CANCELLED, COLUMNS, ENDED, FAILED, MISFIRE_GRACE, RUNNING, SUCCEEDED, Row
+from taskreg.jobs.stores.transaction import BATCH, LOAD_UNLESS_LOCKED, LOCKED_WAIT, PRESENT, Transaction
 
-# How many due rows one exchange moves on, which bounds how long it keeps others out.
-WAKE_BATCH: Final = 1000
-_DUE: Final = (
-    "SELECT " + COLUMNS + " FROM taskreg_jobs WHERE wake_at <= ? ORDER BY wake_at LIMIT " + str(WAKE_BATCH) + " {skip}"
+# A scheduler that has not checked in for this long is gone.
+ABSENT_AFTER: Final = 3 * CHECK_IN_SECONDS * SECOND
+_LONGEST_TRACEBACK: Final = 16_000
+_DUE: Final = f"SELECT {COLUMNS} FROM taskreg_jobs WHERE wake_at <= ? ORDER BY wake_at LIMIT {BATCH} " + "{skip}"
+_CHECK_IN: Final = (
+    "INSERT INTO taskreg_schedulers (owner, workers, handlers, since, seen_at) VALUES (?, ?, ?, ?, ?) ON CONFLICT "
+    "(owner) DO UPDATE SET workers = excluded.workers, handlers = excluded.handlers, since = excluded.since, "
+    "seen_at = excluded.seen_at"
 )
-# When to look again at rows that another transaction had locked.
-_LOCKED_WAIT: Final = 20_000
+_CHECK_OUT: Final = (
+    "DELETE FROM taskreg_schedulers WHERE owner IN "
+    "(SELECT owner FROM taskreg_schedulers WHERE workers = 0 OR seen_at < ? {skip})"
+)
 
 
-def exchange(transaction: Transaction, holder: Holder, reports: Any, room: Room) -> Reply:
-    now = transaction.now
-    reply = Reply(now, changes=transaction.changes)
-    if reports:
-        rows = transaction.load([report.claim.id for report in reports])
-        for report in reports:
-            loss = _apply(transaction, holder, report, rows.get(report.claim.id))
+def settle(transaction: Transaction) -> bool:
+    """Act on all that the transaction has noted, as each that writes must at its end. True if it left work undone."""
+    follow_ups.follow_failures(transaction)
+    has_more = dependencies.settle(transaction)
+    transaction.flush()
+    if transaction.has_news:
+        transaction.connection.announce()
+    return has_more
+
+
+class Exchange:
+    def __init__(self, holder: Holder, reports: Any, capacity: Capacity, presence: Presence) -> None:
+        self._holder = holder
+        self._reports = reports
+        self._capacity = capacity
+        self._presence = presence
+        self._claims: bool = capacity.workers > 0 or capacity.is_shared
+
+    def queries(self, connection: Connection) -> list[Any]:
+        """What `run` finds in the transaction's `first_reads`."""
+        queries: list[Any] = [heads_query(self._capacity)] if self._claims else []
+        if self._reports:
+            queries.append((LOAD_UNLESS_LOCKED, (connection.among([report.claim.id for report in self._reports]),)))
+        return queries
+
+    def run(self, transaction: Transaction) -> Reply:
+        now = transaction.now
+        reply = Reply(now, changes=transaction.changes)
+        is_due = transaction.first_wake is not None and transaction.first_wake <= now
+        if is_due:
+            transaction.first_wake = None
+        rows = transaction.rows_by_id(transaction.first_reads[-1]) if self._reports else {}
+        answers.count_due(transaction)
+        self._take_reports(transaction, rows, reply)
+        is_busy = False
+        if is_due:
+            if transaction.finished_runs:
+                settle(transaction)
+            is_busy = self._wake_due(transaction)
+        if transaction.moved or transaction.failures or transaction.finished_runs or transaction.has_notices:
+            settle(transaction)
+        if self._claims:
+            claiming = Claiming(transaction, self._holder, self._capacity, reply)
+            is_stale = transaction.has_news
+            claiming.claim(transaction.read(heads_query(self._capacity)[0]) if is_stale else transaction.first_reads[0])
+            if self._capacity.is_shared:
+                reply.contenders = claiming.contenders()
+        if self._presence.checks_in or (is_busy and self._presence.workers):
+            self._check_in(transaction)
+        # The notices that are left are for the next exchange.
+        transaction.has_notices = False
+        settle(transaction)
+        reply.next_wake = transaction.first_wake
+        return reply
+
+    def _take_reports(self, transaction: Transaction, rows: dict[str, Row], reply: Reply) -> None:
+        absent = [report.claim.id for report in self._reports if report.claim.id not in rows]
+        locked = (
+            {found[0] for found in transaction.read(f"SELECT id {PRESENT}", transaction.among(absent))}
+            if absent
+            else set()
+        )
+        for report in self._reports:
+            claim = report.claim
+            if claim.id in locked:
+                reply.deferred.add(claim.epoch)
+                transaction.wake_by(transaction.now + LOCKED_WAIT)
+                continue
+            row = rows.get(claim.id)
+            loss = "the job was removed" if row is None else self._take_report(transaction, report, row)
             if loss is not None:
-                reply.fenced[report.claim.epoch] = Fenced(f"the claim with epoch {report.claim.epoch} is void: {loss}")
-    if transaction.first_wake is not None and transaction.first_wake <= now:
-        _wake_due(transaction, holder)
-    transaction.settle()
-    was_contended = claim(transaction, holder, room, reply)
-    transaction.settle()
-    if room.is_shared:
-        reply.contenders = contenders(transaction, room, reply)
-    reply.next_wake = transaction.first_wake
-    if was_contended:
-        reply.next_wake = min(reply.next_wake or now + _LOCKED_WAIT, now + _LOCKED_WAIT)
-    return reply
+                reply.fenced[claim.epoch] = Fenced(f"the claim with epoch {claim.epoch} is void: {loss}")
 
-
-def _apply(transaction: Transaction, holder: Holder, report: Report, row: Row | None) -> str | None:
-    """Returns why the claim is void, if it is."""
-    now = transaction.now
-    action = report.action
-    epoch = report.claim.epoch
-    if row is None:
-        return "the job was removed"
-    if row.receipt_epoch == epoch and (action is Action.SUCCEED or action is Action.FAIL):
-        # It is sent again because the answer to its commit was lost.
+    def _take_report(self, transaction: Transaction, report: Report, row: Row) -> str | None:
+        """Returns why the claim is void, if it is."""
+        now = transaction.now
+        action = report.action
+        epoch = report.claim.epoch
+        if row.receipt_epoch == epoch and (action is Action.SUCCEED or action is Action.FAIL):
+            # It is sent again because the answer to its commit was lost.
+            return None
+        if row.epoch != epoch:
+            return "the job was claimed again"
+        if row.lease_until is None:
+            return "its lease has ended"
+        is_running = row.state == RUNNING
+        if action is Action.RENEW or action is Action.EXPIRE or report.is_running:
+            row.renew(now + self._holder.lease, self._holder.clock_skew)
+            transaction.save(row)
+        elif action is Action.RELEASE or (not is_running and action is not Action.CHECK):
+            row.release(now)
+            transaction.save(row)
+            if is_running:
+                transaction.note("released", row, epoch, False)
+        if not is_running:
+            return "the job was cancelled" if row.state == CANCELLED else "the job has moved on"
+        if action is Action.SUCCEED:
+            row.drop_lease()
+            transaction.conclude(row, SUCCEEDED, report.result, epoch)
+        elif action is Action.FAIL or action is Action.EXPIRE:
+            self._take_failure(transaction, report, row)
         return None
-    if row.epoch != epoch:
-        return "the job was claimed again"
-    if row.lease_until is None:
-        return "its lease has ended"
-    is_running = row.state == RUNNING
-    if action is Action.RENEW or action is Action.EXPIRE:
-        row.renew(now + holder.lease, holder.clock_skew)
-    elif action is Action.RELEASE or (not is_running and action is not Action.CHECK):
-        row.release(now)
-        if is_running:
-            transaction.note("released", row, epoch)
-    if action is not Action.CHECK:
-        transaction.save(row)
-    if not is_running:
-        return "the job was cancelled" if row.state == CANCELLED else "the job has moved on"
-    if action is Action.SUCCEED:
-        row.lease_until = row.takeover_at = None
-        transaction.conclude(row, SUCCEEDED, report.result, epoch)
-    elif action is Action.EXPIRE:
-        row.note_error(report.error, now)
+
+    def _take_failure(self, transaction: Transaction, report: Report, row: Row) -> None:
+        now, epoch = transaction.now, report.claim.epoch
+        is_expired = report.action is Action.EXPIRE
+        row.note_error("deadline" if is_expired else "raised", storable(report.error or ""), now)
+        row.put("traceback", None if report.traceback is None else storable(report.traceback[-_LONGEST_TRACEBACK:]))
+        if not is_expired:
+            if not report.is_running:
+                row.drop_lease()
+            if row.plan_retry(report.error_types, report.retry_in, now):
+                row.write_receipt(FAILED, None, epoch, now)
+                transaction.note("retrying", row, epoch, False)
+                transaction.save(row)
+                return
         transaction.conclude(row, FAILED, None, epoch)
-    elif action is Action.FAIL:
-        row.lease_until = row.takeover_at = None
-        row.note_error(report.error, now)
-        if row.plan_retry(report.error_types, now):
-            row.write_receipt(FAILED, None, epoch, now)
-            transaction.note("retrying", row, epoch)
-            transaction.save(row)
+
+    def _wake_due(self, transaction: Transaction) -> bool:
+        """True if there were more than a batch."""
+        now = transaction.now
+        rows = [transaction.row_of(values) for values in transaction.read(_DUE, (now,))]
+        waiting = [row for row in rows if row.is_waiting_for_votes()]
+        # A job is kept while its holder may be running it, and until its answers and dependants have been seen to.
+        is_settled = not (transaction.has_notices or transaction.moved)
+        spent = [row for row in rows if row.state in ENDED]
+        others = self._other_schedulers(transaction, rows)
+        for row in rows:
+            if row.state not in ENDED and not row.is_waiting_for_votes():
+                self._wake(transaction, row, others)
+        answers.count(transaction, waiting)
+        for row in waiting:
+            if row.is_waiting_for_votes():
+                row.place(now)
+                transaction.save_quietly(row)
+        for row in spent:
+            if row.holds is not None and (row.takeover_at or 0) > now:
+                row.wake_at = row.takeover_at
+            elif row.is_parent is not None and not is_settled:
+                row.wake_at = now + SECOND
+            if (row.wake_at or 0) > now:
+                transaction.save_quietly(row)
+        if spent := [row for row in spent if (row.wake_at or 0) <= now]:
+            retention.prune(transaction, spent)
+        first: int | None = transaction.read("SELECT min(wake_at) FROM taskreg_jobs WHERE wake_at IS NOT NULL")[0][0]
+        transaction.wake_by(first if rows or first is None else max(first, now + LOCKED_WAIT))
+        return len(rows) == BATCH
+
+    def _wake(self, transaction: Transaction, row: Row, others: list[Any]) -> None:
+        now = transaction.now
+        if row.state == RUNNING:
+            takeover_at = (row.lease_until or 0) + self._holder.clock_skew
+            if takeover_at > now:
+                row.wake_at = takeover_at
+                transaction.save(row)
+                return
+            if not row.note_crash(now):
+                transaction.conclude(row, FAILED, None, 0)
+                return
+            transaction.note("taken_over", row, 0, False)
+        elif row.is_due_unattempted(now):
+            due = row.scheduled_for
+            was_seen = due >= now - self._presence.duration and self._presence.duration > 0
+            was_seen = was_seen or any(since <= due + MISFIRE_GRACE and due <= seen_at for since, seen_at in others)
+            if not transaction.catch_up(row, was_seen):
+                return
+        if row.deadline_at <= now:
+            row.note_error("deadline", f"DeadlineExceeded: {why_expired(row.attempts, row.last_error)}", now)
+            transaction.conclude(row, FAILED, None, 0)
         else:
-            transaction.conclude(row, FAILED, None, epoch)
-    return None
-
-
-def _wake_due(transaction: Transaction, holder: Holder) -> None:
-    now = transaction.now
-    rows = transaction.select(_DUE, (now,))
-    spent = [row.id for row in rows if row.state in ENDED]
-    for row in rows:
-        if row.state not in ENDED:
-            _wake(transaction, holder, row)
+            row.place(now)
             transaction.save(row)
-    if spent:
-        # Whatever still waits for one of these is blocked already.
-        transaction.drop_waits_for(spent)
-        transaction.delete(spent)
-    first: int | None = transaction.read("SELECT min(wake_at) FROM taskreg_jobs WHERE wake_at IS NOT NULL")[0][0]
-    transaction.first_wake = first if rows or first is None else max(first, now + _LOCKED_WAIT)
 
+    def _other_schedulers(self, transaction: Transaction, rows: list[Row]) -> list[Any]:
+        """Since when and until when each is known to have been there, if one of `rows` could be missed."""
+        if not any(row.options.misfire == "skip" for row in rows):
+            return []
+        statement = "SELECT since, seen_at FROM taskreg_schedulers WHERE seen_at >= ?"
+        return transaction.read(statement, (transaction.now - ABSENT_AFTER,))
 
-def _wake(transaction: Transaction, holder: Holder, row: Row) -> None:
-    now = transaction.now
-    if row.state == RUNNING:
-        takeover_at = (row.lease_until or 0) + holder.clock_skew
-        if takeover_at > now:
-            row.wake_at = takeover_at
-            return
-        if not row.note_crash(now):
-            transaction.note(FAILED, row, 0)
-            transaction.end(row, FAILED)
-            return
-        transaction.note("taken_over", row, 0)
-    elif row.state == SCHEDULED and not row.attempts and row.next_run <= now and not row.catch_up(now):
-        row.last_error = "it was missed, and misfire is 'skip'"
-        transaction.note("skipped", row, 0)
-        if not row.plan_next(now):
-            transaction.end(row, CANCELLED)
-        return
-    if row.deadline_at <= now:
-        row.note_error("DeadlineExceeded: its deadline passed before it could run", now)
-        transaction.conclude(row, FAILED, None, 0)
-    else:
-        row.place(now)
+    def _check_in(self, transaction: Transaction) -> None:
+        now, presence = transaction.now, self._presence
+        handlers = to_json(sorted(self._capacity.handlers))
+        transaction.send(_CHECK_IN, (self._holder.owner, presence.workers, handlers, now - presence.duration, now))
+        transaction.send(_CHECK_OUT, (now - ABSENT_AFTER,))

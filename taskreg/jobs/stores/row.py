@@ -1,9 +1,12 @@
 # Compiled by mypyc.
 """One stored job, and every change of state that concerns it alone. There is no I/O here.
 
-`wake_at` is when the store must next look at the row: its time, its deadline, its holder's takeover or its pruning.
+`wake_at` is when the store must next look at the row: its time, its deadline, the end of its wait, its holder's
+takeover or its pruning. `lane` says where it may run; see `claiming`.
+
 A lease can outlast its claim, when the job is cancelled or passes its deadline while it runs. The job is then not
-queued again until the holder lets go or the lease ends, so that it never overlaps itself.
+queued again, and keeps the shared resources in `holds`, until the holder lets go or the lease ends. So it never
+overlaps itself.
 """
 
 from __future__ import annotations
@@ -12,10 +15,12 @@ from typing import Any, Final
 
 from taskreg.jobs.calendars import LAST_INSTANT, SECOND
 from taskreg.jobs.options import UNSET
-from taskreg.jobs.stores.encoding import Options, read_options, write_lane
+from taskreg.jobs.rules import latest_occurrence, occurrence_after
+from taskreg.jobs.stores.lanes import open_lane
+from taskreg.jobs.stores.options import StoredOptions, read_options
 from taskreg.jobs.stores.schema import NEVER
 
-# A job that was running at this many crashes fails. From the second on it is a suspect, and a process runs one
+# A run that was under way at this many crashes fails. From the second on it is a suspect, and a process runs one
 # suspect at a time, so that a job which merely ran beside the culprit is not blamed for more.
 MAX_CRASHES: Final = 5
 SUSPECT_CRASHES: Final = 2
@@ -30,17 +35,25 @@ SUCCEEDED: Final = "succeeded"
 FAILED: Final = "failed"
 BLOCKED: Final = "blocked"
 CANCELLED: Final = "cancelled"
-ENDED: Final = frozenset([SUCCEEDED, FAILED, BLOCKED, CANCELLED])
+# It counts as gone, and is about to be deleted; see `retention`.
+PRUNED: Final = "pruned"
+ENDED: Final = frozenset([SUCCEEDED, FAILED, BLOCKED, CANCELLED, PRUNED])
 
-# The order in which a row is read and written.
-FIXED: Final = "seq, id, handler, options, priority"
-CHANGING: Final = (
-    "lane, state, scheduled_for, next_run, deadline_at, wake_at, unmet, attempts, crashes, epoch, owner, claimed_at, "
-    "lease_until, takeover_at, receipt_state, receipt_for, receipt_at, receipt_epoch, failed_at, last_error"
+# A `wait_state`. A wait that is lost stays open, in a job that has failed.
+OPEN: Final = "open"
+WON: Final = "won"
+
+# The columns that a row is read with, in the order of `Row.values`. The large ones are only ever `put`.
+COLUMNS: Final = (
+    "seq, id, handler, options, priority, lane, state, scheduled_for, next_run, deadline_at, wake_at, unmet, attempts, "
+    "crashes, epoch, owner, claimed_at, lease_until, takeover_at, receipt_state, receipt_for, receipt_at, "
+    "receipt_epoch, failed_at, last_error, cause, succeeded_at, displaced, paused_at, is_parent, holds, wait_state, "
+    "wait_from"
 )
-COLUMNS: Final = f"{FIXED}, {CHANGING}"
-WIDTH: Final = COLUMNS.count(",") + 1
-_BLANK: Final[Any] = ("", SCHEDULED, 0, 0, NEVER, None, 0, 0, 0, 0) + (None,) * 10
+NAMES: Final = COLUMNS.split(", ")
+WIDTH: Final = len(NAMES)
+_HOLDS: Final = NAMES.index("holds")
+_BLANK: Final[Any] = (0, "", "", "{}", 0, "", "", 0, 0, 0, None, 0, 0, 0, 0) + (None,) * (WIDTH - 15)
 
 
 class Row:
@@ -56,6 +69,7 @@ class Row:
         self.next_run: int = values[8]
         self.deadline_at: int = values[9]
         self.wake_at: int | None = values[10]
+        # How many of its dependencies are not met.
         self.unmet: int = values[11]
         self.attempts: int = values[12]
         self.crashes: int = values[13]
@@ -70,52 +84,166 @@ class Row:
         self.receipt_epoch: int | None = values[22]
         self.failed_at: int | None = values[23]
         self.last_error: str | None = values[24]
-        # What was selected beyond COLUMNS.
-        self.extra: Any = values[WIDTH:]
-        self.options: Options = read_options(self.options_text)
-        self.stored_epoch = self.epoch
-        self.has_new_result = False
-        self.result: bytes | None = None
+        self.cause: str | None = values[25]
+        # A schedule's last success, and its next time while a run out of turn has taken that time's place.
+        self.succeeded_at: int | None = values[26]
+        self.displaced: int | None = values[27]
+        self.paused_at: int | None = values[28]
+        self.is_parent: int | None = values[29]
+        self.holds: str | None = values[30]
+        self.wait_state: str | None = values[31]
+        self.wait_from: int | None = values[32]
+        self.options: StoredOptions = read_options(self.options_text)
+        # What the store has, followed by whatever was selected beyond COLUMNS.
+        self.stored: Any = values
+        self.unwritten: dict[str, object] | None = None
 
-    def changing(self) -> list[object]:
+    def values(self) -> list[object]:
         return [
-            self.lane, self.state, self.scheduled_for, self.next_run, self.deadline_at, self.wake_at, self.unmet,
-            self.attempts, self.crashes, self.epoch, self.owner, self.claimed_at, self.lease_until, self.takeover_at,
-            self.receipt_state, self.receipt_for, self.receipt_at, self.receipt_epoch, self.failed_at, self.last_error,
+            self.seq, self.id, self.handler, self.options_text, self.priority, self.lane, self.state,
+            self.scheduled_for, self.next_run, self.deadline_at, self.wake_at, self.unmet, self.attempts, self.crashes,
+            self.epoch, self.owner, self.claimed_at, self.lease_until, self.takeover_at, self.receipt_state,
+            self.receipt_for, self.receipt_at, self.receipt_epoch, self.failed_at, self.last_error, self.cause,
+            self.succeeded_at, self.displaced, self.paused_at, self.is_parent, self.holds, self.wait_state,
+            self.wait_from,
         ]  # fmt: skip
+
+    def put(self, column: str, value: object) -> None:
+        """Write one of the columns that are not in COLUMNS."""
+        if self.unwritten is None:
+            self.unwritten = {}
+        self.unwritten[column] = value
+
+    def is_news(self) -> bool:
+        """Whether another scheduler may now have something to do."""
+        if self.state != RUNNING and self.state not in ENDED:
+            return True
+        return self.holds is None and self.stored[_HOLDS] is not None
+
+    # Its definition and its time.
+
+    def define(self, handler: str, options: str) -> None:
+        self.handler = handler
+        self.options_text = options
+        self.options = read_options(options)
+        self.priority = self.options.job.priority
+        self.lane = open_lane(handler, self.crashes >= SUSPECT_CRASHES)
 
     def start(self, now: int) -> None:
         """Plan the first run of a definition."""
-        terms = self.options.terms
-        self.priority = terms.priority
-        self.plan(terms.first_run(now))
-        if terms.at is None:
+        self.displaced = self.wait_state = None
+        self._plan(self.options.job.first_run(now))
+        if self.options.quorum is not None:
+            self.open_wait(now)
+        elif self.options.job.at is None:
             self.place(now)
 
-    def plan(self, instant: int) -> None:
-        deadline = self.options.terms.deadline
-        self.scheduled_for = self.next_run = instant
-        self.deadline_at = NEVER if deadline == UNSET else instant + deadline // 1000
-        self.attempts = self.crashes = 0
-        self.lane = write_lane(self.handler, self.options_text, False)
-        self.state = SCHEDULED
-        self.wake_at = self._ready_at()
+    def restart(self, now: int) -> None:
+        """Give it a new set of attempts, a new deadline and a new wait. A run that was due keeps `scheduled_for`."""
+        due = self.scheduled_for
+        self._plan(max(due, now))
+        self.scheduled_for = due
+        if self.wait_state == OPEN:
+            self.open_wait(now)
+        else:
+            self.place(now)
+
+    def count_deadline_from(self, instant: int) -> None:
+        deadline: int = self.options.job.deadline
+        self.deadline_at = NEVER if deadline == UNSET or self.wait_state == OPEN else instant + deadline // 1000
 
     def place(self, now: int) -> None:
-        """Take it as far as the time and its dependencies allow."""
+        """Take it as far as its quorum, the time and its dependencies allow."""
         ready_at = self._ready_at()
-        if ready_at > now:
-            self.state = SCHEDULED
-            self.wake_at = min(ready_at, self.deadline_at)
+        if self.wait_state == OPEN:
+            self.state = WAITING
+            self.wake_at = self.wait_until()
+        elif self.paused_at is not None or ready_at > now:
+            self._sleep_until(min(ready_at, self.deadline_at))
         else:
-            self.drop_lease()
             self.state = WAITING if self.unmet else QUEUED
+            self.drop_lease()
             self.wake_at = None if self.deadline_at == NEVER else self.deadline_at
 
-    def claim(self, epoch: int, owner: str, now: int) -> None:
+    def is_due_unattempted(self, now: int) -> bool:
+        return self.state == SCHEDULED and not self.attempts and self.next_run <= now
+
+    def catch_up(self, now: int, was_seen: bool) -> bool:
+        """Apply `misfire` to a run that has come due; False to skip it. `was_seen` by a scheduler, it is not missed."""
+        misfire, job = self.options.misfire, self.options.job
+        if misfire == "skip" and not was_seen:
+            following = occurrence_after(job, self.scheduled_for, self.scheduled_for)
+            return now - self.scheduled_for <= MISFIRE_GRACE and (following is None or following > now)
+        if job.recurs and misfire != "all" and self.displaced is None:
+            self._plan(latest_occurrence(job, self.scheduled_for, now))
+        return True
+
+    def plan_next(self, now: int) -> bool:
+        """Move a recurring job past the run that is over; False if it has no next."""
+        misfire = self.options.misfire
+        merged_until = self.scheduled_for
+        if misfire != "all":
+            began = self.claimed_at if misfire == "once" and self.attempts else None
+            merged_until = max(merged_until, now if began is None else began)
+        instant, self.displaced = self.displaced, None
+        if instant is None:
+            instant = occurrence_after(self.options.job, self.scheduled_for, merged_until)
+        if instant is None:
+            return False
+        self._plan(instant)
+        if self.takeover_at is None:
+            self.owner = None
+        return True
+
+    def run_now(self, now: int) -> None:
+        """A schedule's run that is not yet due keeps its time, and follows this one."""
+        if self.attempts:
+            self.next_run = now
+        else:
+            if self.options.job.recurs and self.displaced is None and self.scheduled_for > now:
+                self.displaced = self.scheduled_for
+            self._plan(min(now, self.scheduled_for))
+            self.count_deadline_from(now)
+        self.place(now)
+
+    def pause(self, now: int) -> None:
+        self.paused_at = now
+        if self.state != RUNNING and self.wait_state != OPEN:
+            self.place(now)
+
+    def resume(self, now: int) -> None:
+        self.paused_at = None
+        if self.state == SCHEDULED:
+            self.count_deadline_from(max(self.next_run, now))
+            self.wake_at = self._ready_at()
+
+    # Its quorum.
+
+    def open_wait(self, now: int) -> None:
+        """It wakes at once, to count the answers that were committed while this transaction could not see them."""
+        self.state = WAITING
+        self.wait_state = OPEN
+        self.wait_from = self.wake_at = now
+        self.deadline_at = NEVER
+
+    def is_waiting_for_votes(self) -> bool:
+        return self.wait_state == OPEN and self.state == WAITING
+
+    def wait_until(self) -> int:
+        return (self.wait_from or 0) + self.options.wait_timeout
+
+    def win(self, now: int) -> None:
+        self.wait_state = WON
+        self.next_run = max(self.next_run, now)
+        self.count_deadline_from(self.next_run)
+        self.place(now)
+
+    # Its claim.
+
+    def claim(self, owner: str, holds: str | None, now: int) -> None:
         self.state = RUNNING
-        self.epoch = epoch
         self.owner = owner
+        self.holds = holds
         self.claimed_at = now
         self.attempts += 1
 
@@ -132,22 +260,27 @@ class Row:
             self.attempts -= 1
             self.place(now)
         elif self.state == SCHEDULED:
-            self.wake_at = min(self.next_run, self.deadline_at)
+            self._sleep_until(min(self.next_run, self.deadline_at))
 
     def drop_lease(self) -> None:
-        self.lease_until = self.takeover_at = None
-        if self.state not in ENDED:
+        """A job that is running or has ended keeps its `owner`, as a record of who ran it."""
+        self.lease_until = self.takeover_at = self.holds = None
+        if self.state != RUNNING and self.state not in ENDED:
             self.owner = None
+
+    # Its outcome.
 
     def note_crash(self, now: int) -> bool:
         """Its lease has run out. False if that has happened too often."""
         self.crashes += 1
-        self.note_error(f"its holder {self.owner} stopped without a receipt ({self.crashes} of {MAX_CRASHES})", now)
-        self.lease_until = self.takeover_at = None
-        self.lane = write_lane(self.handler, self.options_text, self.crashes >= SUSPECT_CRASHES)
+        text = f"its holder {self.owner} stopped without a receipt ({self.crashes} of {MAX_CRASHES})"
+        self.note_error("crashed", text, now)
+        self.drop_lease()
+        self.lane = open_lane(self.handler, self.crashes >= SUSPECT_CRASHES)
         return self.crashes < MAX_CRASHES
 
-    def note_error(self, error: str | None, now: int) -> None:
+    def note_error(self, cause: str, error: str | None, now: int) -> None:
+        self.cause = cause
         self.last_error = error
         self.failed_at = now
 
@@ -156,65 +289,54 @@ class Row:
         self.receipt_for = self.scheduled_for
         self.receipt_at = now
         self.receipt_epoch = epoch
-        self.result = result
-        self.has_new_result = True
+        self.put("result", result)
 
-    def plan_retry(self, error_types: Any, now: int) -> bool:
-        policy = self.options.terms.retry
+    def plan_retry(self, error_types: Any, handlers_wait: float | None, now: int) -> bool:
+        policy = self.options.job.retry
         failures = self.attempts - self.crashes
-        if policy is None or not policy.permits(failures) or not self.options.retries(error_types):
+        if policy is None or (policy.attempts is not None and failures >= policy.attempts):
             return False
-        self.next_run = now + int(min(policy.delay(failures) * SECOND, LAST_INSTANT - now))
+        wait = policy.delay(failures) if self.options.retries(error_types) else None
+        if self.options.asks_handler:
+            wait = handlers_wait
+        if wait is None:
+            return False
+        self.next_run = now + int(min(wait * SECOND, float(LAST_INSTANT - now)))
         self.place(now)
         return True
 
-    def plan_next(self, now: int) -> bool:
-        """Move a recurring job past the run that is over; False if it has no next."""
-        misfire = self.options.misfire
-        merged_until = self.scheduled_for
-        if misfire != "all":
-            began = self.claimed_at if misfire == "once" and self.attempts else None
-            merged_until = max(merged_until, now if began is None else began)
-        instant = self._occurrence_after(merged_until)
-        if instant is None:
-            return False
-        self.plan(instant)
-        if self.takeover_at is None:
-            self.owner = None
-        return True
-
-    def catch_up(self, now: int) -> bool:
-        """Apply `misfire` to a run that has come due. False if it is to be skipped."""
-        terms = self.options.terms
-        if self.options.misfire == "skip":
-            following = self._occurrence_after(self.scheduled_for)
-            return now - self.scheduled_for <= MISFIRE_GRACE and (following is None or following > now)
-        if terms.recurs and self.options.misfire == "once":
-            if terms.cron is not None:
-                self.plan(terms.cron.latest(self.scheduled_for, now))
-            else:
-                self.plan(now - (now - self.scheduled_for) % (terms.every // 1000))
-        return True
-
     def end(self, state: str, prune_at: int) -> None:
-        """A failure stays for somebody to look at, and so does a cancelled schedule, or a restart would revive it."""
+        """A failure stays for somebody to look at, and so does a cancelled schedule, for somebody to retry."""
         self.state = state
-        is_pruned = state == SUCCEEDED or (state == CANCELLED and not self.options.terms.recurs)
+        is_pruned = state == SUCCEEDED or (state == CANCELLED and not self.options.job.recurs)
         self.wake_at = prune_at if is_pruned else None
+
+    def failed_run(self, prune_at: int) -> Row:
+        """A one-off job that records this schedule's run, which has just failed. It has no ID yet."""
+        run = new_row("", self.handler, self.options.for_one_run())
+        run.state, run.wake_at = FAILED, prune_at
+        run.scheduled_for, run.next_run, run.deadline_at = self.scheduled_for, self.next_run, self.deadline_at
+        run.attempts, run.crashes, run.owner = self.attempts, self.crashes, self.owner
+        run.cause, run.last_error, run.failed_at = self.cause, self.last_error, self.failed_at
+        return run
+
+    def _plan(self, instant: int) -> None:
+        self.scheduled_for = self.next_run = instant
+        self.count_deadline_from(instant)
+        self.attempts = self.crashes = 0
+        self.lane = open_lane(self.handler, False)
+        self._sleep_until(self._ready_at())
+
+    def _sleep_until(self, instant: int) -> None:
+        self.state = SCHEDULED
+        self.wake_at = instant if self.paused_at is None else None
 
     def _ready_at(self) -> int:
         return self.next_run if self.takeover_at is None else max(self.next_run, self.takeover_at)
 
-    def _occurrence_after(self, instant: int) -> int | None:
-        terms = self.options.terms
-        if terms.cron is not None:
-            return terms.cron.after(instant)
-        if terms.every == UNSET:
-            return None
-        every = terms.every // 1000
-        following = instant + every - (instant - self.scheduled_for) % every
-        return following if following <= LAST_INSTANT else None
-
 
 def new_row(job_id: str, handler: str, options: str) -> Row:
-    return Row((0, job_id, handler, options, 0) + _BLANK)  # noqa: RUF005
+    row = Row(_BLANK)
+    row.id = job_id
+    row.define(handler, options)
+    return row

@@ -1,214 +1,262 @@
-"""A `Store` on any SQL database: transactions and failures. A subclass is the dialect."""
+"""The `Store` on a SQL database: it chooses the transaction for each call, and the other modules do the work."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 from taskreg.common.durations import Duration, nanoseconds
-from taskreg.jobs.errors import JobNotFound, StoreCorrupt, StoreError, StoreUnavailable
+from taskreg.jobs.calendars import SECOND
+from taskreg.jobs.databases.protocol import Connection, Database
+from taskreg.jobs.errors import JobNotFound, StoreCorrupt, StoreUnavailable
 from taskreg.jobs.states import JobState
-from taskreg.jobs.stores import editing, viewing
-from taskreg.jobs.stores.encoding import is_name
-from taskreg.jobs.stores.exchange import exchange
-from taskreg.jobs.stores.line import Line, Rider
-from taskreg.jobs.stores.protocol import Definition, Holder, Order, Reply, Report, Room, StoredJob
-from taskreg.jobs.stores.row import COLUMNS
-from taskreg.jobs.stores.schema import TABLES
-from taskreg.jobs.stores.transaction import Connection, Raced, Transaction, check_version
+from taskreg.jobs.stores import answers, definitions, editing, schema
+from taskreg.jobs.stores.encoding import is_storable
+from taskreg.jobs.stores.exchange import Exchange, settle
+from taskreg.jobs.stores.protocol import (
+    ABSENT,
+    KEEP_RECEIPTS,
+    Answer,
+    Backlog,
+    Capacity,
+    Definition,
+    Edit,
+    Holder,
+    Order,
+    Presence,
+    Reply,
+    Report,
+    StoredJob,
+    StoredScheduler,
+)
+from taskreg.jobs.stores.transaction import Transaction
+from taskreg.jobs.stores.viewing import View
 
 T = TypeVar("T")
 
-# How long a call waits for another process's lock, and how often it starts again after losing a race.
-LOCK_SECONDS = 10
-MAX_TRIES = 20
-
 
 class SqlStore:
-    # The driver's exceptions, and a statement that lists which of this store's tables exist.
-    _errors: tuple[type[Exception], ...]
-    _list_tables: str
+    """Without `create`, the database has to hold a store already. See `Store` for the methods."""
 
-    def __init__(self, name: str, create: bool, keep_receipts: Duration) -> None:
-        self.name = name
+    def __init__(self, database: Database, create: bool = True, keep_receipts: Duration = KEEP_RECEIPTS) -> None:
+        self.database = database
         self._may_create = create
         self._keep_receipts = nanoseconds(keep_receipts, "keep_receipts") // 1000
-        self._line = self._holders_line = Line()
-        self._watchers: list[Callable[[], None]] = []
+        self._is_up_to_date = False
+        # While a scheduler of this process watches the store, its exchanges count the answers.
+        self._watchers: list[object] = []
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
+    @property
+    def name(self) -> str:
+        return self.database.name
+
     def open(self) -> None:
-        self._call(self._line, lambda connection: None)
+        if self.database.read(self._stored_version) < schema.VERSION:
+            self.database.migrate(partial(schema.upgrade, name=self.name))
+        self._is_up_to_date = True
 
     def close(self) -> None:
-        for line in (self._line, self._holders_line):
-            # A call that is stuck must not hold up a shutdown; its connection goes with the store.
-            if line.lock.acquire(timeout=0.5):
-                try:
-                    line.hang_up()
-                finally:
-                    line.lock.release()
+        self._is_up_to_date = False
+        self.database.close()
 
-    def declare(self, definitions: Sequence[Definition]) -> None:
-        if not (len(definitions) == 1 and editing.is_simply_due(definitions[0]) and self._ride(definitions[0])):
-            self._transact(self._line, True, editing.declare, definitions)
+    def edit(self, edits: Sequence[Edit], connection: object = None) -> bool:
+        if connection is not None:
+            self._prepare_to_join()
+            return self.database.join(connection, partial(self._edit_joined, edits))
+        shortcut = _in_one_statement(edits, may_leave_uncounted=bool(self._watchers))
+        if shortcut is not None and self._write(shortcut):
+            return True
+        return self._write_and_pass_on(partial(self._edit, edits))
 
-    def exchange(self, holder: Holder, reports: Sequence[Report], room: Room) -> Reply:
-        return self._transact(self._holders_line, True, exchange, holder, reports, room)
+    async def edit_async(self, edits: Sequence[Edit], connection: object = None) -> bool:
+        if connection is None:
+            return await asyncio.to_thread(self.edit, edits)
+        if not self._is_up_to_date:
+            await asyncio.to_thread(self._prepare_to_join)
+        return await self.database.join_async(connection, partial(self._edit_joined, edits))
+
+    def exchange(
+        self, holder: Holder, reports: Sequence[Report], capacity: Capacity, presence: Presence = ABSENT
+    ) -> Reply:
+        exchange = Exchange(holder, reports, capacity, presence)
+        return self._write(lambda each: exchange.run(self._begin(each, exchange.queries(each))), holder.lease / SECOND)
 
     def watch(self, ring: Callable[[], None]) -> Callable[[], None]:
-        stop_listening = self._listen(ring)
+        stop_watching = self.database.watch(ring)
         self._watchers.append(ring)
 
         def stop() -> None:
             self._watchers.remove(ring)
-            stop_listening()
+            stop_watching()
 
         return stop
 
     def get(self, job_id: str) -> StoredJob:
-        return self._transact(self._line, False, viewing.get, self._possible(job_id))
+        self._refuse_impossible(job_id)
+        job, uncounted = self._view(lambda view: (view.get(job_id), view.uncounted))
+        if not uncounted:
+            return job
+        # Whoever has just answered expects to see the outcome. A user who may only read sees it a little later.
+        with suppress(StoreUnavailable):
+            self._change(answers.count_new, uncounted)
+        return self._view(lambda view: view.get(job_id))
+
+    def ended(self, ids: Collection[str]) -> dict[str, StoredJob | None]:
+        return self._view(lambda view: view.ended(ids))
 
     def jobs(
-        self, states: Collection[JobState] = (), *, order: Order = "registered", limit: int | None = None
+        self,
+        states: Collection[JobState] = (),
+        *,
+        order: Order = "registered",
+        limit: int | None = None,
+        handler: str | None = None,
     ) -> list[StoredJob]:
-        return self._transact(self._line, False, viewing.jobs, states, order, limit)
+        if handler is not None and not is_storable(handler):
+            return []
+        return self._view(lambda view: view.jobs(states, order, limit, handler))
 
     def counts(self) -> dict[JobState, int]:
-        return self._transact(self._line, False, viewing.counts)
+        return self._view(View.counts)
+
+    def backlog(self) -> Backlog:
+        return self._view(View.backlog)
+
+    def schedulers(self) -> list[StoredScheduler]:
+        return self._view(View.schedulers)
 
     def cancel(self, job_id: str) -> bool:
-        return self._transact(self._line, True, editing.cancel, self._possible(job_id))
+        return self._change(editing.cancel, self._refuse_impossible(job_id))
 
-    def retry(self, job_id: str) -> None:
-        self._transact(self._line, True, editing.retry, self._possible(job_id))
+    def retry(self, job_id: str) -> str:
+        return self._change(editing.retry, self._refuse_impossible(job_id))
+
+    def run_now(self, job_id: str) -> None:
+        self._change(editing.run_now, self._refuse_impossible(job_id))
+
+    def pause(self, job_id: str) -> bool:
+        return self._change(editing.pause, self._refuse_impossible(job_id))
+
+    def resume(self, job_id: str) -> bool:
+        return self._change(editing.resume, self._refuse_impossible(job_id))
 
     def remove(self, job_id: str) -> None:
-        self._transact(self._line, True, editing.remove, self._possible(job_id))
+        self._change(editing.remove, self._refuse_impossible(job_id))
 
-    # What each dialect fills in.
+    def _edit(self, edits: Sequence[Edit], connection: Connection) -> tuple[bool, Transaction]:
+        transaction = None
+        is_taken = True
+        for kind, group in groupby(edits, type):
+            alike: list[Any] = list(group)
+            if kind is Definition:
+                declaration = definitions.Declaration(alike)
+                if transaction is None:
+                    transaction = self._begin(connection, declaration.queries(connection))
+                    declaration.store(transaction, transaction.first_reads)
+                else:
+                    declaration.store(transaction, transaction.read_all(declaration.queries(connection)))
+                is_taken = True
+            else:
+                transaction = transaction or self._begin(connection, [])
+                for edit in alike:
+                    is_taken = _answer(transaction, edit) if kind is Answer else _cancel(transaction, edit.id)
+        return is_taken, transaction or self._begin(connection, [])
 
-    def _connect(self) -> Connection:
-        """A connection that has passed `_has_tables`, and `_create_tables` if it had none."""
-        raise NotImplementedError
+    def _prepare_to_join(self) -> None:
+        # On SQLite the application may hold the one write lock, so the format is seen to in its transaction.
+        if not self._is_up_to_date and self.database.dialect != "sqlite":
+            self.open()
 
-    def _listen(self, ring: Callable[[], None]) -> Callable[[], None]:
-        """Start to hear of other processes' writes."""
-        raise NotImplementedError
+    def _edit_joined(self, edits: Sequence[Edit], connection: Connection) -> bool:
+        if not self._is_up_to_date and self._stored_version(connection) < schema.VERSION:
+            schema.upgrade(connection, self.name)
+        is_taken, transaction = self._edit(edits, connection)
+        settle(transaction)
+        return is_taken
 
-    def _failure(self, error: Exception) -> StoreError:
-        raise NotImplementedError
+    def _change(self, operation: Callable[[Transaction, Any], T], subject: object) -> T:
+        def change(connection: Connection) -> tuple[T, Transaction]:
+            transaction = self._begin(connection, [])
+            return operation(transaction, subject), transaction
 
-    def _is_passing(self, error: Exception, was_idle: bool) -> bool:
-        """Whether to try again at once. `was_idle` says that the connection was opened for an earlier call."""
-        return False
+        return self._write_and_pass_on(change)
 
-    # What they share.
+    def _write_and_pass_on(self, operation: Callable[[Connection], tuple[T, Transaction]]) -> T:
+        """A long chain takes more transactions, between which others get their turn. A scheduler would do it too."""
 
-    def _has_tables(self, connection: Connection) -> bool:
-        """Refuse a store that is damaged or too new, before anything is written to it."""
-        tables = {name for (name,) in connection.read(self._list_tables)}
-        if not tables:
-            if not self._may_create:
-                raise StoreUnavailable(f"there is no job store in {self.name}")
-            return False
-        if "taskreg_meta" in tables:
-            check_version(connection.read("SELECT version FROM taskreg_meta"), 0, self.name)
-        if missing := {"taskreg_meta", "taskreg_jobs", "taskreg_waits"} - tables:
-            raise StoreCorrupt(f"the store {self.name} is damaged: it lacks {', '.join(sorted(missing))}")
-        connection.read(f"SELECT {COLUMNS}, created_at, after_ids, result, arguments FROM taskreg_jobs LIMIT 0")
-        return True
+        def run(step: Callable[[Connection], tuple[Any, Transaction]], connection: Connection) -> tuple[Any, bool]:
+            result, transaction = step(connection)
+            is_concerned = step is not operation or bool(transaction.moved)
+            transaction.has_notices = transaction.has_notices and is_concerned
+            return result, settle(transaction)
 
-    def _create_tables(self, connection: Connection, *more: str) -> None:
-        """The caller's transaction keeps out other processes that are doing the same."""
-        if not self._has_tables(connection):
-            for statement in (*TABLES, *more):
-                connection.write(statement)
-        connection.commit(False)
+        result, has_more = self._write(partial(run, operation))
+        with suppress(StoreUnavailable):
+            while has_more:
+                _, has_more = self._write(partial(run, lambda connection: (None, self._begin(connection, []))))
+        outcome: T = result
+        return outcome
 
-    def _possible(self, job_id: str) -> str:
-        if not isinstance(job_id, str) or not is_name(job_id):
+    def _write(self, operation: Callable[[Connection], T], lease: float | None = None) -> T:
+        if not self._is_up_to_date:
+            self.open()
+        try:
+            return self.database.write(operation, lease=lease)
+        except StoreCorrupt:
+            # An older backup may have been restored in its place.
+            self._is_up_to_date = False
+            raise
+
+    def _view(self, operation: Callable[[View], T]) -> T:
+        if not self._is_up_to_date:
+            version = self.database.read(self._stored_version)
+            if version in (0, schema.VERSION):
+                self.open()
+        return self.database.read(lambda connection: operation(View(connection, self.name)))
+
+    def _begin(self, connection: Connection, queries: list[Any]) -> Transaction:
+        return Transaction(connection, self.name, self._keep_receipts, queries)
+
+    def _stored_version(self, connection: Connection) -> int:
+        version = schema.stored_version(connection, self.name)
+        if not version and not self._may_create:
+            raise StoreUnavailable(f"there is no job store in {self.name}")
+        return version
+
+    def _refuse_impossible(self, job_id: str) -> str:
+        if not isinstance(job_id, str) or not is_storable(job_id):
             raise JobNotFound(f"the store {self.name} has no job {job_id!r}")
         return job_id
 
-    def _ring(self) -> None:
-        for ring in tuple(self._watchers):
-            ring()
 
-    def _ride(self, job: Definition) -> bool:
-        """False if it takes a closer look."""
-        line, rider = self._line, Rider(job)
-        line.riders.append(rider)
-        try:
-            with line:
-                if rider.is_committed:
-                    return True
-                self._call_locked(line, self._commit_riders, rider)
-        finally:
-            with suppress(ValueError):
-                line.riders.remove(rider)
-        return rider.is_committed
+def _in_one_statement(edits: Sequence[Edit], may_leave_uncounted: bool) -> Callable[[Connection], bool] | None:
+    """For the usual lone edit. Where it gives False it has changed nothing, and the full transaction finds out why."""
+    edit = edits[0] if len(edits) == 1 else None
+    if isinstance(edit, Definition) and definitions.needs_no_planning(edit):
+        return partial(definitions.insert_alone, job=edit)
+    if isinstance(edit, Answer) and may_leave_uncounted:
+        return partial(answers.insert, answer=edit, is_last=True)
+    return None
 
-    def _commit_riders(self, connection: Connection, rider: Rider) -> None:
-        if len(self._line.riders) > 1:
-            self._in_transaction(self._line, True, lambda transaction: None, connection)
-        elif editing.insert_due(connection, rider.job):
-            rider.is_committed = True
-            self._ring()
 
-    def _transact(self, line: Line, writes: bool, operation: Callable[..., T], *args: Any) -> T:
-        return self._call(line, partial(self._in_transaction, line, writes, operation), *args)
+def _answer(transaction: Transaction, answer: Answer) -> bool:
+    transaction.flush()
+    is_new = answers.insert(transaction.connection, answer, is_last=False)
+    # On PostgreSQL, the application's transaction must not keep the job locked against other answers.
+    if is_new and not (transaction.connection.is_joined and transaction.connection.dialect == "postgresql"):
+        answers.count_new(transaction, [answer.id])
+    return is_new
 
-    def _in_transaction(
-        self, line: Line, writes: bool, operation: Callable[..., T], connection: Connection, *args: Any
-    ) -> T:
-        try:
-            connection.begin(writes)
-            transaction = Transaction(connection, self.name, self._keep_receipts)
-            result = operation(transaction, *args)
-            transaction.settle()
-            transaction.flush()
-            waiting = [rider for rider in line.riders.copy() if not rider.is_committed] if writes else []
-            taken = [rider for rider in waiting if editing.insert_due(connection, rider.job)]
-            has_news = transaction.has_news or bool(taken)
-        except BaseException:
-            with suppress(*self._errors):
-                connection.rollback()
-            raise
-        try:
-            connection.commit(has_news)
-        except self._errors as error:
-            # It may have been committed, so it is not for this layer to try again.
-            raise self._failure(error) from None
-        for rider in taken:
-            rider.is_committed = True
-        if has_news:
-            self._ring()
-        return result
 
-    def _call(self, line: Line, operation: Callable[..., T], *args: Any) -> T:
-        with line:
-            return self._call_locked(line, operation, *args)
-
-    def _call_locked(self, line: Line, operation: Callable[..., T], *args: Any) -> T:
-        for _ in range(MAX_TRIES):
-            was_idle = line.connection is not None
-            try:
-                if line.connection is None:
-                    line.connection = self._connect()
-                return operation(line.connection, *args)
-            except Raced:
-                continue
-            except self._errors as error:
-                line.hang_up()
-                if not self._is_passing(error, was_idle):
-                    # The driver's own exception may hold the password.
-                    raise self._failure(error) from None
-            except (StoreUnavailable, KeyboardInterrupt):
-                line.hang_up()
-                raise
-        raise StoreUnavailable(f"the store {self.name} is too busy: {MAX_TRIES} tries each lost to another writer")
+def _cancel(transaction: Transaction, job_id: str) -> bool:
+    try:
+        return is_storable(job_id) and editing.cancel(transaction, job_id)
+    except JobNotFound:
+        return False

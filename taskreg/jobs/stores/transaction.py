@@ -1,205 +1,215 @@
 # Compiled by mypyc.
-"""One transaction's rows. They are locked as they are read, changed in memory, and written back together."""
+"""One transaction's jobs. They are locked as they are read, changed in memory, and written back together.
+
+What a change means for other jobs is only noted here. `dependencies` and `follow_ups` act on the notes before the
+commit.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Final, Protocol
+from typing import Any, Final
 
-from taskreg.jobs.errors import JobNotFound, StoreCorrupt, StoreTooNew
+from taskreg.jobs.databases.protocol import Connection
+from taskreg.jobs.errors import JobNotFound
 from taskreg.jobs.stores.protocol import Change
-from taskreg.jobs.stores.row import BLOCKED, CHANGING, COLUMNS, ENDED, FAILED, RUNNING, SUCCEEDED, WAITING, Row
-from taskreg.jobs.stores.schema import VERSION
+from taskreg.jobs.stores.row import CANCELLED, COLUMNS, FAILED, NAMES, SUCCEEDED, WIDTH, Row
+from taskreg.jobs.stores.schema import checked_version
 
-_SET: Final = "UPDATE taskreg_jobs SET " + CHANGING.replace(",", " = ?,") + " = ?"
-_UPDATE: Final = _SET + " WHERE seq = ? AND epoch = ?"
-_UPDATE_WITH_RESULT: Final = _SET + ", result = ? WHERE seq = ? AND epoch = ?"
-_BY_ID: Final = "SELECT " + COLUMNS + " FROM taskreg_jobs WHERE id {among} ORDER BY id {lock}"
+# The most rows of one kind that an exchange moves on, which bounds how long it keeps others out.
+BATCH: Final = 1000
+# When to look again at rows that another transaction had locked, in microseconds.
+LOCKED_WAIT: Final = 20_000
+
+PRESENT: Final = "FROM taskreg_jobs WHERE id {among} AND state <> 'pruned'"
+_LOAD: Final = f"SELECT {COLUMNS} {PRESENT} ORDER BY id " + "{lock}"
+LOAD_UNLESS_LOCKED: Final = f"SELECT {COLUMNS} {PRESENT} " + "{skip}"
 _BEGIN: Final = (
-    "SELECT {now}, version, (SELECT min(wake_at) FROM taskreg_jobs WHERE wake_at IS NOT NULL) FROM taskreg_meta"
+    "SELECT version, {now}, (SELECT min(wake_at) FROM taskreg_jobs WHERE wake_at IS NOT NULL), "
+    "(SELECT min(wake_at) FROM taskreg_answers WHERE wake_at IS NOT NULL), (SELECT min(seq) FROM taskreg_notices) "
+    "FROM taskreg_meta"
 )
-
-
-class Connection(Protocol):
-    """A dialect. Statements mark values with `?`, and what differs between databases with `{braces}`."""
-
-    def read(self, statement: str, values: Sequence[object] = ()) -> list[Any]: ...
-
-    def write(self, statement: str, values: Sequence[object] = ()) -> int:
-        """Returns the number of rows."""
-
-    def write_many(self, statement: str, rows: Sequence[Sequence[object]]) -> int: ...
-
-    def among(self, names: list[str]) -> object:
-        """The value for an `{among}`."""
-
-    def take_epochs(self, count: int) -> Sequence[int]: ...
-
-    def begin(self, writes: bool) -> None: ...
-
-    def commit(self, has_news: bool) -> None: ...
-
-    def rollback(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class Raced(Exception):
-    """Another transaction got there first, and this one should start again."""
-
-
-def check_version(found: list[Any], column: int, name: str) -> None:
-    version = found[0][column] if len(found) == 1 else None
-    if not isinstance(version, int) or version < 1:
-        raise StoreCorrupt(f"the store {name} is damaged: it does not say its version")
-    if version > VERSION:
-        raise StoreTooNew(f"the store {name} has format version {version}, and this taskreg reads up to {VERSION}")
+# A bit for each of the first columns, which have no default.
+_REQUIRED: Final = (1 << NAMES.index("deadline_at") + 1) - 2
+_ONLY_PUT: Final = ("arguments", "after_ids", "is_id_made", "voters", "trace", "briefing", "traceback")
 
 
 class Transaction:
-    def __init__(self, connection: Any, name: str, keep_receipts: int) -> None:
-        found = connection.read(_BEGIN)
-        check_version(found, 1, name)
+    """`queries` go in the same round trip as the reading of the clock, and their rows are in `first_reads`."""
+
+    def __init__(self, connection: Connection, name: str, keep_receipts: int, queries: list[Any]) -> None:
+        found = connection.read_all([(_BEGIN, ()), *queries])
+        checked_version(found[0], name)
+        header = found[0][0]
         self.connection = connection
-        self.now: int = found[0][0]
-        self.first_wake: int | None = found[0][2]
+        self.first_reads = found[1:]
+        self.now: int = header[1]
+        self.first_wake: int | None = header[2]
+        self.first_answer: int | None = header[3]
+        self.has_notices: bool = header[4] is not None
         self.prune_at = self.now + keep_receipts
         self.changes: list[Change] = []
         # Whether another process may now have something to do.
         self.has_news = False
+        # The parents that have ended, succeeded or come back to life.
+        self.moved: list[str] = []
+        # The schedules that have finished a run, and when it began.
+        self.finished_runs: dict[str, int] = {}
+        # The failed jobs that leave something behind, each with the row that stands for the run.
+        self.failures: list[tuple[Row, Row]] = []
         self._name = name
         self._rows: dict[str, Row] = {}
         self._changed: dict[str, Row] = {}
-        self._succeeded: list[str] = []
-        self._failed: dict[str, str] = {}
 
-    def read(self, statement: str, values: Any = ()) -> Any:
+    def read(self, statement: str, values: Any = ()) -> list[Any]:
         self.flush()
         return self.connection.read(statement, values)
 
-    def write(self, statement: str, values: Any = ()) -> None:
+    def read_all(self, queries: list[Any]) -> list[list[Any]]:
         self.flush()
-        self.connection.write(statement, values)
+        return self.connection.read_all(queries)
 
-    def select(self, statement: str, values: Any) -> list[Row]:
-        """Rows that begin with COLUMNS. A job that is read twice is one object."""
-        rows: list[Row] = []
-        for found in self.read(statement, values):
-            row = Row(found)
-            known = self._rows.setdefault(row.id, row)
-            known.extra = row.extra
-            rows.append(known)
-        return rows
+    def send(self, statement: str, values: Any = ()) -> None:
+        self.flush()
+        self.connection.send(statement, values)
 
-    def load(self, ids: list[str]) -> dict[str, Row]:
-        return {row.id: row for row in self.select(_BY_ID, (self.connection.among(ids),))}
+    def among(self, items: Any) -> Any:
+        """The values of a statement that has only an `{among}`."""
+        return (self.connection.among(list(items)),)
 
-    def require(self, job_id: str) -> Row:
-        row = self.load([job_id]).get(job_id)
+    def row_of(self, values: Any) -> Row:
+        """For values that begin with COLUMNS. A job that is read twice is one object."""
+        row = self._rows.get(values[1])
         if row is None:
-            raise self.not_found(job_id)
+            row = self._rows[values[1]] = Row(values)
         return row
 
-    def not_found(self, job_id: str) -> Exception:
-        return JobNotFound(f"the store {self._name} has no job {job_id!r}")
+    def rows_by_id(self, found: list[Any]) -> dict[str, Row]:
+        return {values[1]: self.row_of(values) for values in found}
+
+    def require(self, job_id: str) -> Row:
+        for values in self.read(_LOAD, self.among([job_id])):
+            return self.row_of(values)
+        raise JobNotFound(f"the store {self._name} has no job {job_id!r}")
 
     def save(self, row: Row) -> None:
+        self.save_quietly(row)
+        self.has_news = self.has_news or row.is_news()
+
+    def save_quietly(self, row: Row) -> None:
+        """`save`, for a change that no other scheduler has to be woken for."""
         self._changed[row.id] = row
-        wake_at = row.wake_at
-        if wake_at is not None and (self.first_wake is None or wake_at < self.first_wake):
-            self.first_wake = wake_at
-        if row.state != RUNNING and row.state not in ENDED:
-            self.has_news = True
+        self.wake_by(row.wake_at)
+
+    def wake_by(self, instant: int | None) -> None:
+        if instant is not None and (self.first_wake is None or instant < self.first_wake):
+            self.first_wake = instant
 
     def flush(self) -> None:
+        """Write only the columns that changed, with one statement for all rows that changed alike."""
         if not self._changed:
             return
-        without: list[Any] = []
-        with_result: list[Any] = []
+        groups: dict[Any, list[Any]] = {}
         for row in self._changed.values():
-            values = row.changing()
-            if row.has_new_result:
-                values.append(row.result)
-            values.append(row.seq)
-            values.append(row.stored_epoch)
-            (with_result if row.has_new_result else without).append(values)
-            row.stored_epoch = row.epoch
-            row.has_new_result = False
+            values = row.values()
+            changed = _differing(values, row.stored)
+            written = _chosen(values, changed)
+            unwritten = row.unwritten
+            if unwritten is not None:
+                written.extend(unwritten.values())
+            if written:
+                written.append(row.seq)
+                groups.setdefault((changed, () if unwritten is None else tuple(unwritten)), []).append(written)
+            row.stored, row.unwritten = values, None
         self._changed = {}
-        for statement, rows in ((_UPDATE, without), (_UPDATE_WITH_RESULT, with_result)):
-            if rows and self.connection.write_many(statement, rows) != len(rows):
-                raise Raced
+        for (columns, more), rows in groups.items():
+            settings = " = ?, ".join([*_chosen(NAMES, columns), *more])
+            self.connection.send_many(f"UPDATE taskreg_jobs SET {settings} = ? WHERE seq = ?", rows)
+
+    def insert(self, rows: list[Row]) -> None:
+        """New jobs, in order. If another transaction adds one of their IDs first, this one starts again."""
+        self.flush()
+        used = _REQUIRED
+        everything = [row.values() for row in rows]
+        given: set[str] = set()
+        for position, row in enumerate(rows):
+            used |= _differing(everything[position], row.stored)
+            given.update(row.unwritten or ())
+            self.wake_by(row.wake_at)
+        more = [name for name in _ONLY_PUT if name in given]
+        table: list[Any] = []
+        for position, row in enumerate(rows):
+            written = _chosen(everything[position], used)
+            unwritten = row.unwritten or {}
+            for name in more:
+                written.append(unwritten.get(name))
+            written.append(self.now)
+            table.append(written)
+        names = [*_chosen(NAMES, used), *more, "created_at"]
+        marks = ", ".join(["?"] * len(names))
+        self.connection.send_many(f"INSERT INTO taskreg_jobs ({', '.join(names)}) VALUES ({marks})", table)
+        self.has_news = True
 
     def delete(self, ids: list[str]) -> None:
-        among = (self.connection.among(ids),)
-        self.write("DELETE FROM taskreg_waits WHERE child {among}", among)
-        self.write("DELETE FROM taskreg_jobs WHERE id {among}", among)
+        among = self.among(ids)
+        self.send("DELETE FROM taskreg_dependencies WHERE child {among}", among)
+        self.send("DELETE FROM taskreg_answers WHERE job {among}", among)
+        self.send("DELETE FROM taskreg_jobs WHERE id {among}", among)
+        for job_id in ids:
+            self._rows.pop(job_id, None)
 
-    def note(self, kind: str, row: Row, epoch: int) -> None:
+    def note(self, kind: str, row: Row, epoch: int, is_final: bool) -> None:
         error = None if kind == SUCCEEDED or kind == "released" else row.last_error
-        self.changes.append(Change(kind, row.id, row.handler, row.attempts, error, epoch))
+        self.changes.append(Change(kind, row.id, row.handler, row.attempts, error, epoch, is_final))
 
     def conclude(self, row: Row, state: str, result: bytes | None, epoch: int) -> None:
-        """One run is over. A recurring job goes on."""
+        """One run is over, as `SUCCEEDED` or `FAILED`. A schedule goes on."""
         row.write_receipt(state, result, epoch, self.now)
-        self.note(state, row, epoch)
-        if state == SUCCEEDED:
-            self._succeeded.append(row.id)
-        if row.options.terms.recurs and row.plan_next(self.now):
+        recurs: bool = row.options.job.recurs
+        self.note(state, row, epoch, not recurs)
+        if state == FAILED and (recurs or row.options.on_failure is not None):
+            self.failures.append((row, row.failed_run(self.prune_at) if recurs else row))
+        if recurs:
+            if row.attempts:
+                self.finished_runs[row.id] = row.claimed_at or 0
+            if state == SUCCEEDED:
+                row.succeeded_at = self.now
+            if row.plan_next(self.now):
+                self.save_moved(row)
+                return
+        self.end(row, state)
+
+    def catch_up(self, row: Row, was_seen: bool) -> bool:
+        """Apply `misfire` to a run that has come due. False if it was skipped."""
+        if row.catch_up(self.now, was_seen):
+            return True
+        row.last_error = "it was missed, and misfire is 'skip'"
+        self.note("skipped", row, 0, False)
+        if row.plan_next(self.now):
             self.save(row)
         else:
-            self.end(row, state)
+            self.end(row, CANCELLED)
+        return False
 
     def end(self, row: Row, state: str) -> None:
         row.end(state, self.prune_at)
+        self.save_moved(row)
+
+    def save_moved(self, row: Row) -> None:
+        """`save`, for a change that the jobs which depend on it have to hear of."""
         self.save(row)
-        if state != SUCCEEDED:
-            self._failed[row.id] = blockage(row)
-
-    def block_dependants(self, job_id: str, why: str) -> None:
-        self._failed[job_id] = why
-
-    def children(self, parents: list[str]) -> Any:
-        """Pairs of parent and child."""
-        return self.read(
-            "SELECT parent, child FROM taskreg_waits WHERE parent {among}", (self.connection.among(parents),)
-        )
-
-    def settle(self) -> None:
-        """Pass the endings so far on to the jobs that wait for them."""
-        if self._succeeded:
-            parents, self._succeeded = self._succeeded, []
-            self.drop_waits_for(parents)
-        while self._failed:
-            causes, self._failed = self._failed, {}
-            waits = self.children(list(causes))
-            rows = self.load([wait[1] for wait in waits]) if waits else {}
-            for parent, child in waits:
-                row = rows.get(child)
-                if row is not None and row.state not in ENDED:
-                    row.last_error = causes[parent]
-                    self.note(BLOCKED, row, 0)
-                    self.end(row, BLOCKED)
-
-    def drop_waits_for(self, parents: list[str]) -> None:
-        children: list[str] = [wait[1] for wait in self.children(parents)]
-        if not children:
-            return
-        self.write("DELETE FROM taskreg_waits WHERE parent {among}", (self.connection.among(parents),))
-        rows = self.load(children)
-        for child in children:
-            row = rows.get(child)
-            if row is not None:
-                row.unmet -= 1
-                if row.state == WAITING and not row.unmet:
-                    row.next_run = self.now
-                    row.place(self.now)
-                self.save(row)
+        if row.is_parent is not None:
+            self.moved.append(row.id)
 
 
-def blockage(parent: Row) -> str:
-    """Why a job that depends on `parent` is blocked. However long the chain, it names the job at its start."""
-    if parent.state == BLOCKED and parent.last_error is not None:
-        return parent.last_error
-    how = f"failed: {parent.last_error}" if parent.state == FAILED else "was cancelled"
-    return f"it depends on job {parent.id!r}, which {how}"
+def _differing(values: list[object], stored: Any) -> int:
+    """A bit for each column whose value is not the stored one."""
+    bits = 0
+    for position in range(WIDTH):
+        value, before = values[position], stored[position]
+        if value is not before and value != before:
+            bits |= 1 << position
+    return bits
+
+
+def _chosen(items: list[Any], bits: int) -> list[Any]:
+    return [items[position] for position in range(WIDTH) if bits >> position & 1]

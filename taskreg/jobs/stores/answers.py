@@ -1,0 +1,165 @@
+"""Durable quorums: the answers that a job waits for, and their count.
+
+To answer is only to insert a row, which locks no job, so an application may do it in a transaction that stays open.
+Whoever next locks the job counts its new answers, in the order in which they came. That lock is why a vote and the
+timeout cannot both win. An answer's `status` is one of:
+
+    new       not yet looked at
+    early     there is no such job yet; it is kept for `KEEP_EARLY`
+    counted   it is among the job's responses or refusals
+    late      it came after the job had failed or was cancelled; a yes has gone to `on_late`
+"""
+
+from __future__ import annotations
+
+from typing import Any
+from zlib import crc32
+
+from taskreg.errors import ErrorCode
+from taskreg.jobs.calendars import SECOND
+from taskreg.jobs.databases.protocol import Connection
+from taskreg.jobs.stores.ballot import COUNTED, EARLY, LATE, NEW, Ballot, read_ballots
+from taskreg.jobs.stores.follow_ups import follow_late_answers
+from taskreg.jobs.stores.options import write_voters
+from taskreg.jobs.stores.protocol import Answer, Cause
+from taskreg.jobs.stores.row import CANCELLED, FAILED, WON, Row
+from taskreg.jobs.stores.schema import VERSION
+from taskreg.jobs.stores.transaction import BATCH, LOAD_UNLESS_LOCKED, LOCKED_WAIT, PRESENT, Transaction
+from taskreg.quorum.verdict import Verdict
+
+KEEP_EARLY = 7 * 24 * 3600 * SECOND
+# Beyond this many early answers, the oldest are dropped. To count them is slow, so one answer in 64 does it.
+MAX_EARLY = 100_000
+_COUNT_ONE_IN = 64
+
+_INSERT = (
+    "INSERT INTO taskreg_answers (job, sender, ok, body, status, answered_at, wake_at) "
+    f"SELECT ?, ?, ?, ?, '{NEW}', {{now}}, 0 FROM taskreg_meta WHERE version = {VERSION} AND NOT EXISTS "
+    "(SELECT 1 FROM taskreg_jobs WHERE id = ? AND (voters IS NULL OR replace(voters, ?, '') = voters)) "
+    "ON CONFLICT (job, sender) DO NOTHING"
+)
+_UNLESS_LOCKED = "seq IN (SELECT seq FROM taskreg_answers WHERE {} {{skip}})"
+_KEEP = f"UPDATE taskreg_answers SET status = '{EARLY}', wake_at = answered_at + {KEEP_EARLY} WHERE "
+_KEEP += _UNLESS_LOCKED.format(f"job {{among}} AND status = '{NEW}'")
+_EXPIRE = "DELETE FROM taskreg_answers WHERE " + _UNLESS_LOCKED.format(f"wake_at > 0 AND wake_at <= ? LIMIT {BATCH}")
+_DROP = "DELETE FROM taskreg_answers WHERE " + _UNLESS_LOCKED.format("seq {among_ints} AND wake_at > 0")
+
+
+def insert(connection: Connection, answer: Answer, is_last: bool) -> bool:
+    """False for a repeat, and for a sender who is not a member of a stored job's quorum."""
+    values = (answer.id, answer.sender, int(answer.ok), answer.body, answer.id, write_voters([answer.sender]))
+    connection.announce()
+    return (connection.finish if is_last else connection.write)(_INSERT, values) == 1
+
+
+def count_due(transaction: Transaction) -> None:
+    """Count the new answers of every job, and drop the early ones that have been kept for long enough."""
+    now = transaction.now
+    if transaction.first_answer is None or transaction.first_answer > now:
+        return
+    found = transaction.read(
+        f"SELECT job, wake_at FROM taskreg_answers WHERE wake_at <= ? ORDER BY wake_at LIMIT {BATCH}", (now,)
+    )
+    has_counted = count_new(transaction, list(dict.fromkeys(job for job, wake_at in found if not wake_at)))
+    if has_expired := bool(found and found[-1][1]):
+        transaction.send(_EXPIRE, (now,))
+    if len(found) == BATCH and (has_counted or has_expired):
+        transaction.wake_by(now)
+
+
+def count_new(transaction: Transaction, ids: list[str]) -> bool:
+    """False if all of these jobs were locked."""
+    if not ids:
+        return False
+    rows = transaction.rows_by_id(transaction.read(LOAD_UNLESS_LOCKED, transaction.among(ids)))
+    count(transaction, list(rows.values()))
+    absent = set(ids) - rows.keys()
+    locked = transaction.read(f"SELECT id {PRESENT}", transaction.among(absent)) if absent else []
+    if locked:
+        transaction.wake_by(transaction.now + LOCKED_WAIT)
+    if len(absent) > len(locked):
+        _keep_early(transaction, absent - {job_id for (job_id,) in locked})
+    return len(locked) < len(ids)
+
+
+def count(transaction: Transaction, rows: list[Row], are_new: bool = False) -> None:
+    """Count the answers of these jobs, which are locked, and end the waits that are won, lost or out of time.
+
+    Answers that came before their job was declared count together: all of them came before it could fail.
+    """
+    ballots = read_ballots(transaction, rows)
+    outcomes: dict[str | None, list[int]] = {}
+    late: list[tuple[Row, str, bytes]] = []
+    for row in rows:
+        ballot = ballots[row.id]
+        in_turn: list[Any] = []
+        for answer in ballot.take_uncounted():
+            if not ballot.is_member(answer.sender) or answer.answered_at + KEEP_EARLY <= (row.wait_from or 0):
+                outcomes.setdefault(None, []).append(answer.seq)
+            elif row.is_waiting_for_votes() and (are_new or answer.answered_at < (row.wait_from or 0)):
+                outcomes.setdefault(ballot.add(answer, COUNTED), []).append(answer.seq)
+            else:
+                in_turn.append(answer)
+        for answer in in_turn:
+            _judge(transaction, row, ballot, answer.answered_at)
+            status = ballot.add(answer, LATE if row.state in (FAILED, CANCELLED) else COUNTED)
+            outcomes.setdefault(status, []).append(answer.seq)
+            if status == LATE and answer.ok and row.options.on_late is not None:
+                late.append((row, answer.sender, answer.body))
+        _judge(transaction, row, ballot, transaction.now)
+    for outcome, seqs in outcomes.items():
+        change = f"UPDATE taskreg_answers SET status = '{outcome}', wake_at = NULL"
+        change = "DELETE FROM taskreg_answers" if outcome is None else change
+        transaction.connection.send(change + " WHERE seq {among_ints}", transaction.among(seqs))
+    if late:
+        follow_late_answers(transaction, late, ballots)
+
+
+def reopen(transaction: Transaction, row: Row) -> str:
+    """Ready the answers of an ended job for its retry, and say what became of them.
+
+    A yes that `on_failure` or `on_late` has been given may have been undone since, so it must not win a new wait.
+    """
+    if row.options.quorum is None:
+        return ""
+    if row.wait_state == WON:
+        return "its quorum stays won, with the same answers"
+    ballot = read_ballots(transaction, [row])[row.id]
+    is_undone = row.state == FAILED and row.options.on_failure is not None
+    kept = [*([] if is_undone else ballot.responses), *(ballot.late if row.options.on_late is None else [])]
+    among = transaction.connection.among(kept)
+    transaction.send(
+        "DELETE FROM taskreg_answers WHERE job = ? AND wake_at IS NULL AND NOT sender {among}", (row.id, among)
+    )
+    transaction.send(f"UPDATE taskreg_answers SET status = '{COUNTED}' WHERE job = ? AND status = '{LATE}'", (row.id,))
+    again = [member for member in row.options.quorum.members if member not in kept]
+    keeping = f"keeps the yes of {', '.join(kept)}" if kept else "keeps no vote"
+    return f"it waits anew, and {keeping}" + (f"; {', '.join(again)} may answer again" if again else "")
+
+
+def _judge(transaction: Transaction, row: Row, ballot: Ballot, instant: int) -> None:
+    """End the wait if the answers so far decide it, or its time was up at `instant`."""
+    if not row.is_waiting_for_votes():
+        return
+    now, until = transaction.now, row.wait_until()
+    verdict = ballot.verdict()
+    if verdict is Verdict.WON:
+        row.win(now)
+        transaction.save(row)
+    elif verdict is Verdict.LOST or instant >= until:
+        is_lost = verdict is Verdict.LOST
+        elapsed = (ballot.last_answered_at if is_lost else until) - (row.wait_from or 0)
+        text = ballot.explain(max(elapsed, 0), ErrorCode.REFUSED if is_lost else ErrorCode.TIMED_OUT)
+        row.note_error((Cause.WAIT_REFUSED if is_lost else Cause.WAIT_TIMED_OUT).value, text, now)
+        transaction.conclude(row, FAILED, None, 0)
+
+
+def _keep_early(transaction: Transaction, ids: set[str]) -> None:
+    transaction.send(_KEEP, transaction.among(ids))
+    if any(crc32(f"{job_id}{transaction.now}".encode()) % _COUNT_ONE_IN == 0 for job_id in ids):
+        oldest = transaction.read(
+            "SELECT seq FROM taskreg_answers WHERE wake_at > 0 ORDER BY wake_at DESC LIMIT ? OFFSET ?",
+            (10 * BATCH, MAX_EARLY),
+        )
+        if oldest:
+            transaction.send(_DROP, transaction.among(seq for (seq,) in oldest))

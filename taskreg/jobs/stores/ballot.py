@@ -1,0 +1,95 @@
+"""One job's stored answers, in memory. The verdict and its explanation are those of the registry's quorums."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from taskreg.errors import ErrorCode
+from taskreg.jobs.stores.encoding import storable, unpack_answers
+from taskreg.jobs.stores.protocol import Briefing
+from taskreg.jobs.stores.row import Row
+from taskreg.jobs.stores.transaction import Transaction
+from taskreg.quorum.rules import Quorum
+from taskreg.quorum.verdict import Verdict, Votes
+
+NEW = "new"
+EARLY = "early"
+COUNTED = "counted"
+LATE = "late"
+
+SELECT_ANSWERS = "SELECT job, seq, sender, ok, status, answered_at, body FROM taskreg_answers WHERE job {among}"
+
+
+class StoredAnswer(NamedTuple):
+    job: str
+    seq: int
+    sender: str
+    ok: int
+    status: str
+    answered_at: int
+    body: bytes
+
+
+class Ballot:
+    """`responses`, `refused` and the `late` yeses are dicts from sender to packed body. It may have no quorum."""
+
+    def __init__(self, quorum: Quorum | None) -> None:
+        self.responses: dict[str, bytes] = {}
+        self.refused: dict[str, bytes] = {}
+        self.late: dict[str, bytes] = {}
+        self.last_answered_at = 0
+        self._quorum = quorum
+        self._members = dict.fromkeys(() if quorum is None else quorum.members)
+        self._uncounted: list[StoredAnswer] = []
+
+    def is_member(self, sender: str) -> bool:
+        return sender in self._members
+
+    def add(self, answer: StoredAnswer, status: str) -> str:
+        """Returns `status`."""
+        if status == NEW or status == EARLY:
+            self._uncounted.append(answer)
+        elif status == COUNTED and answer.sender in self._members:
+            (self.responses if answer.ok else self.refused)[answer.sender] = answer.body
+            self.last_answered_at = max(self.last_answered_at, answer.answered_at)
+        elif status == LATE and answer.ok:
+            self.late[answer.sender] = answer.body
+        return status
+
+    def has_uncounted(self) -> bool:
+        return bool(self._uncounted)
+
+    def take_uncounted(self) -> list[StoredAnswer]:
+        answers, self._uncounted = self._uncounted, []
+        return answers
+
+    def silent(self) -> list[str]:
+        return [member for member in self._members if member not in self.responses and member not in self.refused]
+
+    def verdict(self) -> Verdict:
+        if self._quorum is None:
+            # Its options cannot be read, which is reported when it is claimed.
+            return Verdict.WON
+        return Votes(self._quorum, list(self.responses), dict.fromkeys(self.refused)).verdict()
+
+    def explain(self, elapsed: int, code: ErrorCode | None) -> str:
+        if self._quorum is None:
+            return ""
+        refused: dict[object, object] = dict(unpack_answers(self.refused).items())
+        return storable(Votes(self._quorum, list(self.responses), refused).explain(elapsed * 1000, code))
+
+    def briefing(self) -> Briefing:
+        return Briefing(unpack_answers(self.responses), unpack_answers(self.refused), self.silent(), None)
+
+
+def read_ballots(transaction: Transaction, rows: list[Row]) -> dict[str, Ballot]:
+    found = transaction.read(SELECT_ANSWERS, transaction.among(row.id for row in rows)) if rows else []
+    return ballots_of(rows, found)
+
+
+def ballots_of(rows: Iterable[Row], found: list[tuple[object, ...]]) -> dict[str, Ballot]:
+    ballots = {row.id: Ballot(row.options.quorum) for row in rows}
+    for answer in sorted(map(StoredAnswer._make, found)):
+        ballots[answer.job].add(answer, answer.status)
+    return ballots

@@ -1,6 +1,8 @@
 """Compiles the hot modules with mypyc. Without a C compiler, the same modules install as they are."""
 
+import ast
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -9,6 +11,10 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, PlatformError
 
 MARK = "# Compiled by mypyc."
+# Where the generated C gives a class, a function or method, and a property their empty docstrings.
+CLASS_DOC = r'(?P<head>\.tp_name = "(?P<name>\w+)",(?:(?!\.tp_name).)*?\.tp_doc = PyDoc_STR\()(?P<doc>NULL|"[^\n]*")'
+FUNCTION_DOC = r'(?P<head>\(PyCFunction\)CPyPy_(?P<name>\w+),\s+METH_[A-Z_| ]+, PyDoc_STR\()(?P<doc>NULL|"[^\n]*")'
+PROPERTY_DOC = r"(?P<head>\(getter\)(?P<name>\w+),\s+(?:NULL|\(setter\)\w+),\s+)(?P<doc>NULL)"
 
 
 def extensions():
@@ -17,10 +23,45 @@ def extensions():
         return []
     from mypyc.build import mypycify
 
-    hot = [str(path) for path in sorted(Path("taskreg").rglob("*.py")) if path.read_text("utf-8").startswith(MARK)]
+    hot = [path for path in sorted(Path("taskreg").rglob("*.py")) if path.read_text("utf-8").startswith(MARK)]
     # The build environment has no runtime dependencies, so only the hot modules are checked here.
     flags = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
-    return mypycify(flags + hot, group_name="taskreg.native", opt_level="2", debug_level="0")
+    built = mypycify(flags + [str(path) for path in hot], group_name="taskreg.native", opt_level="2", debug_level="0")
+    add_docstrings(Path(next(name for name in built[0].sources if "__native" in name)), docstrings(hot))
+    return built
+
+
+def docstrings(modules):
+    """The docstrings of public names, each under the end of the name that mypyc gives it in C."""
+    found = {}
+    for path in modules:
+        for node in ast.parse(path.read_text("utf-8")).body:
+            if isinstance(node, ast.FunctionDef):
+                found[f"{path.stem}___{node.name}"] = ast.get_docstring(node)
+            elif isinstance(node, ast.ClassDef):
+                found[node.name] = ast.get_docstring(node)
+                for method in node.body:
+                    if isinstance(method, ast.FunctionDef) and not method.name.startswith("_"):
+                        text = ast.get_docstring(method)
+                        found[f"{node.name}___{method.name}"] = found[f"{node.name}_get_{method.name}"] = text
+    return found
+
+
+def add_docstrings(c_file, texts):
+    """mypyc drops docstrings, which would leave `help()` empty."""
+
+    def documented(match):
+        parts = match["name"].split("___")
+        text = texts.get("___".join(parts[-2:])) or texts.get(parts[-1])
+        if not text:
+            return match[0]
+        literal = "".join(f"\\{byte:03o}" for byte in text.encode())
+        return f'{match["head"]}{match["doc"].removeprefix("NULL")} "{literal}"'
+
+    source = c_file.read_text("utf-8")
+    for pattern in (CLASS_DOC, FUNCTION_DOC, PROPERTY_DOC):
+        source = re.sub(pattern, documented, source, flags=re.S)
+    c_file.write_text(source, "utf-8")
 
 
 class AllOrNothing(build_ext):

@@ -111,9 +111,9 @@ class Watermark:
         while True:
             with self._reactor.lock:
                 task = self._waits.first_within(self._progress.value)
-                if task is None:
-                    break
-                must_run = task._end(SUCCESS)
+                must_run = task is not None and task._end(SUCCESS)
+            if task is None:
+                break
             try:
                 if must_run:
                     task._run()

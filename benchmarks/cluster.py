@@ -1,14 +1,17 @@
-"""Quorums between processes, against nats-py and pyzmq by hand. `cluster.py [SECTION...]`; all run on uvloop."""
+"""Quorums between processes, against pyzmq, nats-py and gRPC by hand. `cluster.py [SECTION...]`; all on uvloop."""
 
 import asyncio
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import cluster_peers
+import trustme
 import uvloop
 from harness import BUILD, figure, heading, medians, percentile, row, run_sections, shared
 
@@ -21,7 +24,17 @@ SECONDS = 0.5
 ROUNDS = 3
 PROCESSES = 5
 SMALL = {"key": "k", "value": "v" * 16}
-PLAIN_NATS, ZMQ = "nats-py requests", "pyzmq fan-out"
+# The last is just under a broker's limit of 1 MiB.
+SIZES = [("1 KiB", 2**10, 128), ("64 KiB", 2**16, 32), ("256 KiB", 2**18, 8), ("1 MiB", 2**20 - 256, 4)]
+TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+TCP = "node", "tcp://127.0.0.1:0"
+PLAIN_NATS, ZMQ, ZMQ_TASKS, GRPC = "nats-py requests", "pyzmq fan-out", "pyzmq with tasks", "grpc.aio"
+PEERS = {
+    PLAIN_NATS: cluster_peers.NatsRequests,
+    ZMQ: cluster_peers.ZmqFanout,
+    ZMQ_TASKS: cluster_peers.ZmqFanout,
+    GRPC: cluster_peers.GrpcCalls,
+}
 
 
 class NodeClient:
@@ -30,7 +43,8 @@ class NodeClient:
         self.keywords = keywords
 
     async def open(self, url, urls):
-        self.node = Node("client", url if url.startswith("nats") else None, peers=urls)
+        tls = cluster_peers.node_tls(url, "client") if os.path.isdir(url) else None
+        self.node = Node("client", url if url.startswith("nats") else None, peers=urls, ssl=tls)
         self.names = list(urls)
         self.quorum = at_least(len(urls) // 2 + 1, urls)
         await self.node.start()
@@ -45,6 +59,16 @@ class NodeClient:
 class CallClient(NodeClient):
     def ask(self, needed, body):
         return self.node.call(self.names[0], self.action, body)
+
+
+class OwnBodiesClient(NodeClient):
+    def ask(self, needed, body):
+        return self.node.request(self.quorum, self.action, bodies=dict.fromkeys(self.names, body))
+
+
+class GivenIdClient(NodeClient):
+    def ask(self, needed, body):
+        return self.node.request(self.quorum, self.action, body, tid=os.urandom(16))
 
 
 class ThreadClient(NodeClient):
@@ -85,12 +109,30 @@ class Servers:
 
 
 @contextlib.contextmanager
-def everybody(count=5):
-    """Servers for a Node over TCP, pyzmq, a Node over NATS, and nats-py."""
+def serving(*kinds, count=5):
+    """The servers of each kind and URL."""
     with contextlib.ExitStack() as stack:
-        broker = stack.enter_context(NatsServer()).url
-        kinds = [("node", "tcp://127.0.0.1:0"), ("zmq", "-"), ("node", broker), ("nats", broker)]
         yield [Servers(stack, kind, url, count) for kind, url in kinds]
+
+
+@contextlib.contextmanager
+def serving_nats(count=5):
+    """Servers for a Node and for nats-py, on one broker."""
+    with NatsServer() as broker, serving(("node", broker.url), ("nats", broker.url), count=count) as servers:
+        yield servers
+
+
+@contextlib.contextmanager
+def certificates():
+    """A folder with an authority, and a certificate and key for each member and for the client."""
+    authority = trustme.CA()
+    with tempfile.TemporaryDirectory() as folder:
+        authority.cert_pem.write_to_path(f"{folder}/authority.pem")
+        for name in ["client", *[f"n{number}" for number in range(PROCESSES)]]:
+            issued = authority.issue_cert(name)
+            issued.cert_chain_pems[0].write_to_path(f"{folder}/{name}.pem")
+            issued.private_key_pem.write_to_path(f"{folder}/{name}.key")
+        yield folder
 
 
 async def load(client, servers, count, in_flight, body):
@@ -129,74 +171,117 @@ def rate_of(client, servers, count=None, in_flight=128, body=SMALL):
     return lambda: uvloop.run(load(client, servers, count, in_flight, body))[0]
 
 
-def contestants(servers, make=NodeClient):
-    return zip([make(), cluster_peers.ZmqFanout(), make(), cluster_peers.NatsRequests()], servers, strict=True)
+def compare(work, ours, theirs, peer, client=NodeClient, rounds=ROUNDS, goal=None, **shape):
+    """One row: a Node's client against `ours`, and the named peer's client against `theirs`."""
+    rates = medians(rate_of(client(), ours, **shape), rate_of(PEERS[peer](), theirs, **shape), rounds=rounds)
+    row(work, *rates, peer, unit="/s", goal=goal if BUILD == "compiled" else None)
 
 
-def compare(work, servers, make=NodeClient, rounds=ROUNDS, goals=(None, None), **shape):
-    rates = medians(*[rate_of(client, each, **shape) for client, each in contestants(servers, make)], rounds=rounds)
-    row(f"{work}, TCP", rates[0], rates[1], ZMQ, unit="/s", goal=goals[0])
-    row(f"{work}, NATS", rates[2], rates[3], PLAIN_NATS, unit="/s", goal=goals[1])
-    return rates
+def with_async_handlers():
+    return NodeClient("async def")
 
 
-def headline():
-    heading("3-of-5 quorums between processes, 128 in flight")
-    goal = 1 if BUILD == "compiled" else None
-    with everybody() as servers:
-        for action in ("def", "async def"):
-            work = f"3 of 5, {action} handler"
-            rates = compare(work, servers, lambda action=action: NodeClient(action), 5, (goal and 2, goal and 2))
-            row(f"{work}, TCP", rates[0], rates[3], PLAIN_NATS, unit="/s", goal=goal and 4)
+def with_retry():
+    return NodeClient(retry=RetryPolicy())
+
+
+def compare_latency(transport, ours, theirs, peer, goal=None):
+    contestants = (NodeClient(), ours), (PEERS[peer](), theirs)
+    rounds = [[uvloop.run(load(*each, None, 1, SMALL))[1] for each in contestants] for _ in range(ROUNDS)]
+    for name, share in (("p50", 0.5), ("p99", 0.99)):
+        times = [statistics.median(percentile(run, share) * 1e6 for run in runs) for runs in zip(*rounds, strict=True)]
+        is_goal = name == "p50" and BUILD == "compiled"
+        row(f"3 of 5, 1 in flight, {name}, {transport}", *times, peer, goal=goal if is_goal else None)
+
+
+def tcp():
+    heading("3-of-5 quorums between processes over TCP, 128 in flight")
+    with serving(TCP, ("zmq", "-"), ("zmq-tasks", "-")) as (ours, zmq, zmq_tasks):
+        compare("3 of 5, def handler, TCP", ours, zmq, ZMQ, goal=2.5)
+        compare("3 of 5, def handler, retry=, TCP", ours, zmq, ZMQ, with_retry, goal=2)
+        compare("3 of 5, async def handler, TCP", ours, zmq_tasks, ZMQ_TASKS, with_async_handlers, goal=2)
+
+
+def nats():
+    heading("3-of-5 quorums between processes over NATS, 128 in flight")
+    with serving_nats() as (ours, theirs):
+        compare("3 of 5, def handler, NATS", ours, theirs, PLAIN_NATS, goal=10)
+        compare("3 of 5, async def handler, NATS", ours, theirs, PLAIN_NATS, with_async_handlers)
+        compare("3 of 5, def handler, retry=, NATS", ours, theirs, PLAIN_NATS, with_retry, rounds=1)
+        compare("call, 1 node, NATS", ours, theirs, PLAIN_NATS, CallClient, rounds=1, count=1)
 
 
 def latency():
     heading("3-of-5 quorums between processes, 1 in flight")
-    with everybody() as servers:
-        rounds = [[uvloop.run(load(*each, None, 1, SMALL))[1] for each in contestants(servers)] for _ in range(ROUNDS)]
-    for name, share in (("p50", 0.5), ("p99", 0.99)):
-        times = [statistics.median(percentile(run, share) * 1e6 for run in runs) for runs in zip(*rounds, strict=True)]
-        row(f"3 of 5, {name}, TCP", times[0], times[1], ZMQ)
-        row(f"3 of 5, {name}, NATS", times[2], times[3], PLAIN_NATS)
+    with serving(TCP, ("zmq", "-")) as (ours, theirs):
+        compare_latency("TCP", ours, theirs, ZMQ)
+    with serving_nats() as (ours, theirs):
+        compare_latency("NATS", ours, theirs, PLAIN_NATS, goal=1.5)
+
+
+def grpc():
+    heading("3-of-5 quorums against gRPC, with and without mutual TLS, 128 in flight")
+    with serving(TCP, ("grpc", "-")) as (ours, theirs):
+        compare("3 of 5, async def handler, TCP", ours, theirs, GRPC, with_async_handlers, rounds=2)
+    with certificates() as folder, serving(("node-tls", folder), ("grpc", folder)) as (ours, theirs):
+        compare("3 of 5, async def handler, TLS", ours, theirs, GRPC, with_async_handlers, rounds=2)
+        compare("3 of 5, def handler, TLS", ours, theirs, GRPC, rounds=1)
+        compare("3 of 5, 64 KiB, 32 in flight, TLS", ours, theirs, GRPC, rounds=1, in_flight=32, body=of_size(2**16))
 
 
 def interfaces():
-    heading("A node's other calls and options, 128 in flight")
-    with everybody() as servers:
-        compare("call, 1 node", servers, CallClient, count=1)
-        compare("3 of 5, retry=", servers, lambda: NodeClient(retry=RetryPolicy()), rounds=1)
+    heading("A node's other calls and options over TCP, 128 in flight")
+    with serving(TCP, ("zmq", "-")) as (ours, theirs):
+        compare("call, 1 node, TCP", ours, theirs, ZMQ, CallClient, count=1)
         for work, client, in_flight in (
             ("3 of 5, hedge=, TCP", NodeClient(hedge=0.05), 128),
+            ("3 of 5, bodies=, TCP", OwnBodiesClient(), 128),
+            ("3 of 5, tid=, TCP", GivenIdClient(), 128),
+            ("3 of 5, traceparent=, TCP", NodeClient(traceparent=TRACE), 128),
             ("3 of 5, thread=True handler, TCP", NodeClient("thread"), 128),
             ("3 of 5, result() in 4 threads, TCP", ThreadClient(), 4),
         ):
-            figure(work, *medians(rate_of(client, servers[0], in_flight=in_flight), rounds=ROUNDS), "/s")
+            figure(work, *medians(rate_of(client, ours, in_flight=in_flight), rounds=2), "/s")
+
+
+def of_size(size):
+    return {"key": "k", "value": bytes(size)}
 
 
 def bodies():
-    heading("3-of-5 quorums by size of body")
-    with everybody() as servers:
-        # The last is just under the broker's limit of 1 MiB.
-        for name, size, in_flight in (("1 KiB", 2**10, 128), ("64 KiB", 2**16, 32), ("1 MiB", 2**20 - 256, 4)):
-            body = {"key": "k", "value": bytes(size)}
-            compare(f"3 of 5, {name}, {in_flight} in flight", servers, rounds=2, in_flight=in_flight, body=body)
+    heading("3-of-5 quorums over TCP by size of body")
+    with serving(TCP, ("zmq", "-")) as (ours, theirs):
+        for name, size, in_flight in SIZES:
+            shape = {"in_flight": in_flight, "body": of_size(size), "goal": 1.5 if size >= 2**16 else None}
+            compare(f"3 of 5, {name}, {in_flight} in flight, TCP", ours, theirs, ZMQ, **shape)
+
+
+def nats_bodies():
+    heading("3-of-5 quorums over NATS by size of body")
+    with serving_nats() as (ours, theirs):
+        for name, size, in_flight in SIZES:
+            shape = {"in_flight": in_flight, "body": of_size(size)}
+            compare(f"3 of 5, {name}, {in_flight} in flight, NATS", ours, theirs, PLAIN_NATS, rounds=1, **shape)
 
 
 def sizes():
     heading("Majorities by number of nodes, in five processes, 128 in flight")
     for count in (21, 101):
-        with everybody(count) as servers:
-            compare(f"{count // 2 + 1} of {count}", servers, rounds=1)
+        with serving(TCP, ("zmq", "-"), count=count) as (ours, theirs):
+            compare(f"{count // 2 + 1} of {count}, TCP", ours, theirs, ZMQ, rounds=1)
+        with serving_nats(count) as (ours, theirs):
+            compare(f"{count // 2 + 1} of {count}, NATS", ours, theirs, PLAIN_NATS, rounds=1)
 
 
 def dead():
     heading("3-of-5 quorums with one node killed, 128 in flight")
-    with everybody() as servers:
-        for each in servers:
-            each.children[0].kill()
-            each.children[0].wait()
-        compare("3 of 5, one dead", servers)
+    for transport, servers, peer in (("TCP", serving(TCP, ("zmq", "-")), ZMQ), ("NATS", serving_nats(), PLAIN_NATS)):
+        with servers as both:
+            for each in both:
+                each.children[0].kill()
+                each.children[0].wait()
+            compare(f"3 of 5, one dead, {transport}", *both, peer, rounds=2)
 
 
 if __name__ == "__main__":
-    run_sections(headline, latency, interfaces, bodies, sizes, dead)
+    run_sections(tcp, nats, latency, grpc, interfaces, bodies, nats_bodies, sizes, dead)

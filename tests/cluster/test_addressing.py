@@ -20,7 +20,7 @@ def test_two_peers_at_one_url_are_no_majority(tcp, caplog, retry):
             for _ in range(3):
                 task = a.request(majority(["b", "c"]), "echo", retry=retry, timeout=600)
                 error = await failure(task)
-                assert error.code is ErrorCode.UNREACHABLE and "c unreachable (answered by b)" in str(error)
+                assert error.code is ErrorCode.UNREACHABLE and "answered by b" in str(error)
                 await task.settled()
             assert (a.stats().peers["b"].up, a.stats().peers["c"].up) == (True, False)
         assert b.stats().ok == 3 and b.stats().misaddressed >= 3
@@ -37,7 +37,7 @@ def test_a_node_at_a_dead_ones_address_does_not_vote_for_it_and_the_right_one_is
             assert "answered by c" in str(await failure(a.call("b", "echo")))
             assert "answered by c" in str(await failure(a.ping("b", 15)))
         assert c.stats().ok == 0
-        await b.start()
+        await tcp.start("b")
         assert (await a.call("b", "echo", 1, retry=RetryPolicy(attempts=None, initial=0.01))).body == 1
         assert a.stats().peers["b"].up
 

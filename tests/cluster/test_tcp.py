@@ -201,7 +201,7 @@ def test_a_node_with_no_url_only_dials_out(tcp):
     @tcp.run
     async def scenario():
         [b] = await tcp.start("b")
-        async with Node("client", peers={"b": f" {b.url.upper()}/ "}) as client:
+        async with Node("client", peers={"b": f" {b.url.upper()}/ "}, cluster=tcp.cluster) as client:
             assert (client.url, client.peers) == (None, {"b": b.url})
             assert (await client.call("b", "echo", 1)).body == 1
 

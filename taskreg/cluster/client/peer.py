@@ -299,6 +299,8 @@ class Peer(Batched):
                 ids = self._ids_of(reply)
             if ids is not None:
                 self._count(reply, ids, len(frame), now)
+            elif reply.raw_id != PING_ID:
+                self.in_flight.answered(reply.raw_id, now)
 
     def _identify(self, reply: Message) -> None:
         """Find out whether it is this peer that answers."""

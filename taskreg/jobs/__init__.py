@@ -24,11 +24,13 @@ from taskreg.jobs.reports import Execution, JobEvent, JobSnapshot, SchedulerStat
 from taskreg.jobs.scheduler import Scheduler
 from taskreg.jobs.states import JobState, Urgency
 from taskreg.jobs.stores import Store, StoredJob, open_store
+from taskreg.jobs.stores.protocol import Failure
 
 __all__ = [
     "DeadlineExceeded",
     "DurableJob",
     "Execution",
+    "Failure",
     "Fenced",
     "InvalidSchedule",
     "Job",

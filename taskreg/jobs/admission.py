@@ -1,71 +1,101 @@
 # Compiled by mypyc.
-"""From a call of `submit` to a job in the engine."""
+"""`submit`: from the user's call to a job in the engine.
+
+It is a compiled method that `Scheduler` binds as its own, because an interpreted frame with this many keywords would
+cost a quarter of an empty job.
+"""
 
 from __future__ import annotations
 
-from contextvars import copy_context
-from functools import partial
-from inspect import CO_COROUTINE, iscoroutine, iscoroutinefunction
-from types import FunctionType
-from typing import Any, Final
+from collections.abc import Callable
+from inspect import iscoroutine
+from typing import Any, final
 
-from taskreg.common.checks import require_callable
-from taskreg.jobs.context import Work
+from mypy_extensions import mypyc_attr
+
 from taskreg.jobs.engine import Engine
+from taskreg.jobs.executors.calls import pack_call
 from taskreg.jobs.job import Job
-from taskreg.jobs.options import JobOptions, keywords, one_or_many, positional, shortfall
-
-_COROUTINE: Final = int(CO_COROUTINE)
-_FUNCTION: Final[Any] = FunctionType
-_copy_context: Final[Any] = copy_context
+from taskreg.jobs.options import keywords, one_or_many, parse_options, positional, shortfall
+from taskreg.jobs.record import JobRecord
+from taskreg.jobs.work import Work, is_async, name_of
 
 
-def is_async(function: Any) -> bool:
-    if type(function) is _FUNCTION:
-        flags: int = function.__code__.co_flags
-        return flags & _COROUTINE != 0
-    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
+@final
+@mypyc_attr(weakrefs=True)
+class Admission:
+    def __init__(self, engine: Engine, start_threads: Callable[[], object]) -> None:
+        self._engine = engine
+        self._start_threads = start_threads
+
+    def redirect(self, engine: Engine, start_threads: Callable[[], object]) -> None:
+        """Submit to another engine from now on, also through a `submit` that somebody has kept."""
+        self._engine = engine
+        self._start_threads = start_threads
+
+    def submit(
+        self,
+        function: Any,
+        args: object = (),
+        kwargs: object = None,
+        *,
+        name: object = None,
+        priority: object = 0,
+        deadline: object = None,
+        timeout: object = None,
+        delay: object = None,
+        at: object = None,
+        every: object = None,
+        cron: object = None,
+        tz: object = None,
+        after: object = None,
+        needs: object = None,
+        retry: object = None,
+        isolate: object = False,
+    ) -> Job[Any]:
+        """Run `function(*args, **kwargs)` now, or by `delay`, `at`, `every` or `cron`. The job lives in memory.
+
+        It starts once the jobs in `after` have succeeded, and a worker and all that it `needs` are free. `deadline`
+        counts from when it is due, and covers waiting and retries; `timeout` is for one attempt. `isolate` runs it in
+        a process of its own.
+        """
+        engine = self._engine
+        options = parse_options(priority, deadline, delay, at, every, cron, tz, needs, retry, isolate, timeout)
+        try:
+            on_loop = is_async(function, "function") and not options.isolate
+        except TypeError:
+            _refuse_coroutine(function)
+            raise
+        if name is None:
+            name = name_of(function)
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a str, not {type(name).__name__}")
+        if options.needs is not None:
+            problem = shortfall(options.needs, engine.ready.limits)
+            if problem is not None:
+                raise ValueError(f"{name} could never run: {problem}")
+        origin = engine.reactor.origin()
+        loop = origin.loop if engine.journal.loop is None else engine.journal.loop
+        if on_loop and loop is None:
+            raise TypeError(f"{name} is async and needs an event loop: enter the scheduler with `async with`")
+        work = Work(function, positional(args), keywords(kwargs), origin, loop, on_loop)
+        if options.isolate:
+            pack_call(work)
+        parents = None if after is None else [self._parent(each) for each in one_or_many(after)]
+        if engine.executor is None:
+            self._start_threads()
+        record = JobRecord(name, work, options, None, engine.journal.is_listening())
+        job: Job[Any] = Job(engine, record)
+        engine.submit(record, job, parents)
+        return job
+
+    def _parent(self, job: object) -> JobRecord:
+        if not isinstance(job, Job):
+            raise TypeError(f"after takes the jobs that submit returned, not a {type(job).__name__}")
+        return job._record_in(self._engine)
 
 
-def name_of(function: Any) -> str:
-    while isinstance(function, partial):
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))
-
-
-def make_job(engine: Engine, function: Any, args: object, kwargs: object, name: object, terms: JobOptions) -> Job[Any]:
-    if type(function) is not _FUNCTION:
-        if iscoroutine(function):
-            function.close()
-            raise TypeError(f"submit takes the function, {name_of(function)}, not the coroutine that it returns")
-        require_callable(function, "function")
-    if name is None:
-        name = function.__name__ if type(function) is _FUNCTION else name_of(function)
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a str, not {type(name).__name__}")
-    if terms.needs is not None:
-        problem = shortfall(terms.needs, engine.ready.limits)
-        if problem is not None:
-            raise ValueError(f"{name} could never run: {problem}")
-    loop = engine.journal.loop
-    if loop is None:
-        loop = engine.reactor.caller_loop()
-    on_loop = not terms.isolate and is_async(function)
-    if on_loop and loop is None:
-        raise TypeError(f"{name} is async and needs an event loop: enter the scheduler with `async with`")
-    work = Work(function, positional(args), keywords(kwargs), _copy_context(), loop, on_loop)
-    job: Job[Any] = Job(engine, work, name, terms)
-    job._due_wall = terms.first_run(engine.reactor.wall_instant())
-    job._is_traced = engine.journal.is_listening()
-    return job
-
-
-def parents_of(engine: Engine, after: object) -> list[Job[Any]]:
-    parents: list[Job[Any]] = []
-    for parent in one_or_many(after):
-        if not isinstance(parent, Job):
-            raise TypeError(f"after takes the jobs that submit returned, not a {type(parent).__name__}")
-        if parent._engine is not engine:
-            raise ValueError(f"{parent._label()} belongs to another scheduler or process")
-        parents.append(parent)
-    return parents
+def _refuse_coroutine(function: object) -> None:
+    if iscoroutine(function):
+        function.close()
+        raise TypeError(f"submit takes the function, {name_of(function)}, not the coroutine that it returns") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
@@ -26,6 +27,16 @@ _NICKNAMES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+# From seconds to the day of the week: the first and last value, and their names.
+_FIELDS = [
+    (0, 59, ""),
+    (0, 59, ""),
+    (0, 23, ""),
+    (1, 31, ""),
+    (1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
+    (0, 6, "sun mon tue wed thu fri sat"),
+]
+_RANGE = re.compile(r"(?<![^,])(\w{1,3})-(\w{1,3})(?:/([1-9]\d?))?(?![^,])", re.ASCII)
 
 
 def wall_clock() -> int:
@@ -97,6 +108,9 @@ class Cron:
 def parse_cron(line: object, zone: object) -> Cron:
     if not isinstance(line, str):
         raise TypeError(f"cron must be a str, not {type(line).__name__}")
+    # A pytz zone gives a wrong offset unless it is asked in its own way, so take the zone of that name.
+    if hasattr(zone, "localize"):
+        zone = getattr(zone, "zone", None) or zone
     if isinstance(zone, str):
         zone = _named_zone(zone.strip())
     elif zone is None:
@@ -111,7 +125,10 @@ def _tidy_line(line: str) -> str:
     tidy = " ".join(line.lower().split()).replace(" ,", ",").replace(", ", ",")
     if tidy.startswith("@") and tidy not in _NICKNAMES:
         raise InvalidSchedule(f"cron={line!r} is none of {', '.join(_NICKNAMES)}")
-    tidy = _NICKNAMES.get(tidy, tidy)
+    fields = _NICKNAMES.get(tidy, tidy).split()
+    if len(fields) in (5, 6):
+        fields = [_tidy_field(field, *bounds) for field, bounds in zip(fields, _FIELDS[-len(fields) :], strict=True)]
+    tidy = " ".join(fields)
     try:
         next(CronSim(tidy, _EPOCH))
     except (CronSimError, ValueError) as error:
@@ -119,6 +136,20 @@ def _tidy_line(line: str) -> str:
     except StopIteration:
         raise InvalidSchedule(f"cron={line!r} never comes due") from None
     return tidy
+
+
+def _tidy_field(field: str, first: int, last: int, names: str) -> str:
+    """Write `?` as `*`, and a range that wraps round as its values, since cronsim takes neither."""
+    numbers = {name: number for number, name in enumerate(names.split(), first)}
+
+    def unwrap(found: re.Match[str]) -> str:
+        start, end = (int(word) if word.isdigit() else numbers.get(word, -1) for word in (found[1], found[2]))
+        # Sunday is 7 as well as 0.
+        if not first <= end < start <= (7 if "sun" in numbers else last):
+            return found[0]
+        return ",".join(map(str, [*range(start, last + 1), *range(first, end + 1)][:: int(found[3] or 1)]))
+
+    return "*" if field == "?" else _RANGE.sub(unwrap, field)
 
 
 @lru_cache(maxsize=1024)

@@ -9,12 +9,13 @@ from collections import deque
 from contextvars import Context
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, final
 
 from taskreg.common.histogram import Histogram
+from taskreg.core.bridge import keep_alive
 from taskreg.core.reactor import Reactor
-from taskreg.jobs.job import BLOCKED, CANCELLED, FAILED, SUCCEEDED, Job
 from taskreg.jobs.options import UNSET
+from taskreg.jobs.record import BLOCKED, CANCELLED, FAILED, SUCCEEDED, JobRecord
 from taskreg.jobs.reports import Execution, JobEvent, SchedulerStats
 from taskreg.jobs.states import JobState, Urgency
 
@@ -42,6 +43,7 @@ _LEVELS: Final = {
 }
 
 
+@final
 class Journal:
     saturated: int = 0
     refused: int = 0
@@ -57,8 +59,8 @@ class Journal:
     _dropped: int = 0
     _lateness_max: int = 0
     # The thread that is delivering events, if one is.
-    courier: int = 0
-    # Where a coroutine that `on_event` returns is run.
+    delivering: int = 0
+    # The loop that the scheduler was entered from, which runs its coroutines.
     loop: Any = None
 
     def __init__(self, reactor: Reactor, on_event: Any) -> None:
@@ -73,21 +75,25 @@ class Journal:
         """Whether anybody hears of the routine events. The lock is not held."""
         return self._on_event is not None or bool(_is_enabled(_DEBUG))
 
-    def note_start(self, job: Job[Any]) -> None:
-        lateness = job._lateness
+    def note_start(self, job: JobRecord) -> None:
+        lateness = job.lateness
         self.started += 1
         self._lateness.add(lateness)
         if lateness > self._lateness_max:
             self._lateness_max = lateness
-        if job._is_traced:
-            self.tell("started", job, None, None)
+        if job.is_traced:
+            self.tell("started", job)
 
-    def note_ending(self, job: Job[Any], state: JobState) -> None:
+    def note_retry(self, job: JobRecord) -> None:
+        self.retried += 1
+        self.tell("retrying", job, job.last_error, job.failure)
+
+    def note_ending(self, job: JobRecord, state: JobState) -> None:
         """A job, or one run of it, is over."""
-        error = None if state is SUCCEEDED else job._last_error
-        self.log_ending(job.id, job.name, state, job._attempts, job._lateness, error)
-        if state is not SUCCEEDED or job._is_traced:
-            self.tell(str(state), job, error, job._failure if state is FAILED else None)
+        error = None if state is SUCCEEDED else job.last_error
+        self.log_ending(job.id, job.name, state, job.attempts, job.lateness, error)
+        if state is not SUCCEEDED or job.is_traced:
+            self.tell(str(state), job, error, job.failure if state is FAILED else None)
 
     def log_ending(
         self, job_id: object, name: str, state: JobState, attempts: int, lateness: int, error: str | None
@@ -102,8 +108,16 @@ class Journal:
             self.cancelled += 1
         self._history.append((job_id, name, state, attempts, lateness, error))
 
-    def tell(self, kind: str, job: Job[Any], error: str | None, cause: BaseException | None) -> None:
-        self.post(kind, (job.id, job.name, job._attempts, job._urgency, job._lateness, error), cause)
+    def note_store(self, kind: str, failures: int, error: str | None) -> None:
+        """An outage is one event, and then one at each doubling of the failures. The lock is not held."""
+        with self._reactor.lock:
+            if failures:
+                self.store_errors += 1
+            if failures.bit_count() <= 1:
+                self.post(kind, (None, "", failures, 0, UNSET, error), None)
+
+    def tell(self, kind: str, job: JobRecord, error: str | None = None, cause: BaseException | None = None) -> None:
+        self.post(kind, (job.id, job.name, job.attempts, job.urgency, job.lateness, error), cause)
 
     def post(self, kind: str, details: Any, cause: BaseException | None) -> None:
         """Queue an event. `details` is its job's ID, name, attempts, urgency, lateness and error."""
@@ -117,23 +131,27 @@ class Journal:
     def deliver(self) -> bool:
         """Hand out the queued events, in order and one at a time. False if another call is doing so."""
         with self._reactor.lock:
-            if self.courier:
+            if self.delivering:
                 return False
-            self.courier = get_ident()
+            self.delivering = get_ident()
         try:
-            while self._deliver_one():
-                pass
+            # This may be a job's thread or task, whose context is none of the callback's business.
+            Context().run(self._deliver_all)
         except BaseException:
-            self.courier = 0
+            self.delivering = 0
             raise
         return True
+
+    def _deliver_all(self) -> None:
+        while self._deliver_one():
+            pass
 
     def _deliver_one(self) -> bool:
         reactor = self._reactor
         with reactor.lock:
             if not self._events:
                 self.has_events = False
-                self.courier = 0
+                self.delivering = 0
                 return False
             kind, posted, details, cause = self._events.popleft()
         level = _LEVELS.get(kind, logging.WARNING)
@@ -150,7 +168,7 @@ class Journal:
             try:
                 result = self._on_event(event)
                 if result is not None:
-                    reactor.keep_alive(result, self.loop, Context(), 0)
+                    keep_alive(reactor, result, self.loop, Context(), 0)
             except (Exception, SystemExit):
                 log.exception("on_event raised at: %s", event)
         return True
@@ -160,7 +178,9 @@ class Journal:
             lines = list(self._history)
         return [Execution(line[0], line[1], line[2], line[3], seconds(line[4]), line[5]) for line in lines]
 
-    def stats(self, threads: int, jobs: int, queued: int, running: int) -> SchedulerStats:
+    def stats(
+        self, threads: int, jobs: int, queued: int, running: int, backlog: int | None, oldest_due_age: float | None
+    ) -> SchedulerStats:
         return SchedulerStats(
             worker_thread_count=threads,
             job_count=jobs,
@@ -181,6 +201,8 @@ class Journal:
             lateness_total=self._lateness.total(),
             lateness_max=self._lateness_max / 1e9,
             lateness_buckets=self._lateness.buckets(),
+            backlog=backlog,
+            oldest_due_age=oldest_due_age,
         )
 
 

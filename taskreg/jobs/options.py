@@ -34,6 +34,14 @@ class JobOptions:
         self.isolate = False
         self.recurs = False
 
+    def for_one_process(self, shared: dict[str, int]) -> JobOptions:
+        """What is left for the holder of a claim, when the store counts the `shared` resources."""
+        options = JobOptions()
+        options.priority, options.isolate = self.priority, self.isolate
+        options.deadline, options.timeout = self.deadline, self.timeout
+        options.needs = {name: amount for name, amount in (self.needs or {}).items() if name not in shared} or None
+        return options
+
     def first_wait(self) -> int:
         """The time to the first run, for a job that follows no calendar."""
         return self.delay if self.delay != UNSET else max(self.every, 0)

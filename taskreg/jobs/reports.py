@@ -64,7 +64,7 @@ class Execution:
 
 @dataclass(frozen=True, slots=True)
 class SchedulerStats:
-    """The first four are as of now; the rest count up. Lateness is in seconds, from ready to started."""
+    """The first four and the last two say how things are; the rest count up."""
 
     worker_thread_count: int
     job_count: int
@@ -82,7 +82,12 @@ class SchedulerStats:
     store_errors: int
     fenced: int
     events_dropped: int
+    # In seconds, from ready to started.
     lateness_total: float
     lateness_max: float
     # Each upper bound, with the number of starts that were at most that late.
     lateness_buckets: tuple[tuple[float, int], ...]
+    # The store's due jobs that nobody has claimed, and for how many seconds the oldest has been due, as last sampled.
+    # Both are None unless the scheduler is entered and has heard from its store.
+    backlog: int | None = None
+    oldest_due_age: float | None = None

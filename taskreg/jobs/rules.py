@@ -18,7 +18,7 @@ EXCEEDED: Final = 3
 _TENTHS_GONE: Final = [0, 5, 9, 10]
 
 
-def rank_of(by_deadline: bool, deadline: object, priority: int, number: int) -> Any:
+def rank_of(by_deadline: bool, deadline: object, priority: int, number: int) -> tuple[Any, Any, Any]:
     """A job's place in the queue: smaller goes first. `number` is the order of submission."""
     return (deadline, -priority, number) if by_deadline else (-priority, deadline, number)
 
@@ -37,9 +37,13 @@ def urgency_at(now: int, due: int, allowed: int) -> int:
 
 def why_expired(attempts: int, last_error: str | None) -> str:
     """What to say of a run whose deadline passed between attempts, or before the first."""
+    return f"its deadline passed {attempts_made(attempts, last_error)}"
+
+
+def attempts_made(attempts: int, last_error: str | None) -> str:
     if not attempts:
-        return "its deadline passed before it could run"
-    made = f"its deadline passed after {attempts} attempt{'' if attempts == 1 else 's'}"
+        return "before it could run"
+    made = f"after {attempts} attempt{'' if attempts == 1 else 's'}"
     return made if last_error is None else f"{made}; the last error was {last_error}"
 
 

@@ -1,63 +1,67 @@
-"""The three phases of a shutdown, as the engine sees them."""
+"""The three phases of a shutdown, as the engine sees them: refuse new jobs, wait for the rest, abandon what is left."""
 
 from __future__ import annotations
 
 import time
-from typing import Any
 
-from taskreg.common.text import plain
-from taskreg.core.events import ThreadWaiter
-from taskreg.jobs.context import JobContext
+from taskreg.drivers.wakeup import Wakeup
 from taskreg.jobs.engine import SHUT_DOWN, Engine
-from taskreg.jobs.job import QUEUED, SCHEDULED, Job
+from taskreg.jobs.record import QUEUED, SCHEDULED, JobRecord
 
 # How long a cancelled coroutine or a killed process is given to be gone.
 GRACE_SECONDS = 1.0
 
 
-def close_admission(engine: Engine, cancel: bool) -> None:
-    """Phase one. A claim that has not started goes back to the store, where another process may take it."""
+def close_admission(engine: Engine, cancel: bool) -> bool:
+    """Phase one. False if a job lost the retry that it was waiting for.
+
+    A claim that has not started goes back to the store, where another process may take it.
+    """
+    is_tidy = True
     with engine.reactor.lock:
-        engine.is_closed = True
-        if engine.tickets is not None:
-            engine.tickets.clear()
-        jobs = list(engine.jobs.values())
+        engine.close()
         # Dependants first, so that they are cancelled in their own right and not blocked.
-        for job in reversed(jobs):
-            if cancel or job._state is SCHEDULED or (job._state is QUEUED and job._custodian is not None):
+        for job in reversed(list(engine.jobs.values())):
+            if job.state is SCHEDULED and job.attempts and not cancel:
+                is_tidy = False
+                engine.journal.tell("abandoned", job, f"it was waiting to retry when {SHUT_DOWN}", job.failure)
+            if cancel or job.state is SCHEDULED or (job.state is QUEUED and job.lease is not None):
                 engine.stop(job, SHUT_DOWN)
         engine.dispatch(engine.reactor.now_ns())
     engine.attend()
+    return is_tidy
 
 
-def wait_until_idle(engine: Engine, seconds: float) -> bool:
+def wait_until_idle(engine: Engine, seconds: float) -> None:
     """Phase two."""
-    waiter = ThreadWaiter()
+    end = time.monotonic() + seconds
+    wakeup = Wakeup()
     with engine.reactor.lock:
-        engine.on_idle = waiter.handle
-        engine.check_idle()
+        engine.on_rest.append(wakeup.ring)
     try:
-        return waiter.wait(seconds)
+        while (engine.jobs or not engine.is_at_rest()) and wakeup.wait(seconds_left(end)):
+            pass
     finally:
-        engine.on_idle = None
+        with engine.reactor.lock:
+            engine.on_rest.remove(wakeup.ring)
 
 
-def abandon(engine: Engine, loop: Any = None) -> bool:
+def abandon(engine: Engine, loop: object = None) -> bool:
     """Phase three: stop and report all that is left, or only what needs `loop`. True if there was nothing."""
     with engine.reactor.lock:
-        left = [job for job in (engine.jobs | engine.running).values() if loop is None or _needs(job, loop)]
-        attempts = [job._attempt for job in left if job._attempt is not None]
+        left = [job for job in (engine.jobs | engine.lingering).values() if loop is None or _needs(job, loop)]
+        attempts = [job.attempt for job in left if job.attempt is not None]
         for job in reversed(left):
-            was = "running" if job._attempt is not None else job._state
-            engine.journal.tell("abandoned", job, plain(f"it was still {was} when {SHUT_DOWN}"), None)
+            was = "running" if job.attempt is not None else job.state
+            engine.journal.tell("abandoned", job, f"it was still {was} when {SHUT_DOWN}")
             engine.stop(job, SHUT_DOWN)
         engine.dispatch(engine.reactor.now_ns())
-        is_killing = any(_can_be_stopped(run) for run in attempts)
+    is_killing = any(attempt.can_be_interrupted() for attempt in attempts)
     engine.attend()
     if loop is not None:
         # The loop is blocked by the caller, so these will not move again until the shutdown is over.
-        for run in attempts:
-            engine.finish(run, None, None, None)
+        for attempt in attempts:
+            engine.finish(attempt, None, None)
     elif is_killing:
         wait_until_idle(engine, GRACE_SECONDS)
     return not left
@@ -67,11 +71,6 @@ def seconds_left(end: float) -> float:
     return max(0.0, end - time.monotonic())
 
 
-def _needs(job: Job[Any], loop: Any) -> bool:
-    work = job._work if job._attempt is None else job._attempt._work
+def _needs(job: JobRecord, loop: object) -> bool:
+    work = job.work if job.attempt is None else job.attempt.work
     return work is not None and work.is_async and work.loop is loop
-
-
-def _can_be_stopped(run: JobContext) -> bool:
-    job, work = run._job, run._work
-    return job is not None and work is not None and (work.is_async or job._terms.isolate)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from taskreg.jobs.calendars import LAST_INSTANT, to_datetime
 from taskreg.jobs.engine import Engine
-from taskreg.jobs.job import QUEUED, SCHEDULED, Job
 from taskreg.jobs.journal import seconds
+from taskreg.jobs.record import QUEUED, SCHEDULED, JobRecord
 from taskreg.jobs.reports import JobSnapshot
+from taskreg.jobs.states import Urgency
 
 # The lock is also the registry's, so it is let go between batches.
 _BATCH = 256
@@ -21,27 +20,27 @@ def snapshot(engine: Engine) -> list[JobSnapshot]:
     for start in range(0, len(jobs), _BATCH):
         with engine.reactor.lock:
             offset = engine.reactor.wall_instant() - engine.reactor.now_ns() // 1000
-            found += [_of(job, offset) for job in jobs[start : start + _BATCH] if job._custodian is None]
+            found += [_of(job, offset) for job in jobs[start : start + _BATCH] if job.lease is None]
     return found
 
 
-def _of(job: Job[Any], offset: int) -> JobSnapshot:
-    terms = job._terms
+def _of(job: JobRecord, offset: int) -> JobSnapshot:
+    options = job.options
     next_run = None
-    if job._state is SCHEDULED:
-        is_exact = job._attempts == 0 and (terms.cron is not None or job._due_wall == terms.at)
-        next_run = to_datetime(job._due_wall if is_exact else min(job._ready_at // 1000 + offset, LAST_INSTANT))
-    needs = terms.needs if job._state is QUEUED else None
+    if job.state is SCHEDULED:
+        is_exact = job.attempts == 0 and (options.cron is not None or job.due_instant == options.at)
+        next_run = to_datetime(job.due_instant if is_exact else min(job.ready_at // 1000 + offset, LAST_INSTANT))
+    needs = options.needs if job.state is QUEUED else None
     return JobSnapshot(
         id=job.id,
         name=job.name,
-        state=job._state,
-        priority=terms.priority,
-        urgency=job.urgency,
-        attempts=job._attempts,
+        state=job.state,
+        priority=options.priority,
+        urgency=Urgency(job.urgency),
+        attempts=job.attempts,
         next_run=next_run,
-        waiting_for=tuple(job._parents or ()),
+        waiting_for=tuple((job.attempts == 0 and job.unmet) or ()),
         waiting_on=tuple(needs or ()),
-        lateness=seconds(job._lateness),
-        last_error=job._last_error,
+        lateness=seconds(job.lateness),
+        last_error=job.last_error,
     )

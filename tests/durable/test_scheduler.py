@@ -186,7 +186,8 @@ def test_a_holder_that_cannot_renew_is_told_while_its_call_hangs(site):
         gate.reached()
         jobs.store.exchange = lambda *args: thaw.wait(PATIENCE) and exchange(*args)
         first = gate.run
-        assert first._lease.until - time.monotonic() < (job.stored().lease_until.timestamp() - time.time())
+        trusted = first._running.lease.until - time.monotonic()
+        assert trusted < job.stored().lease_until.timestamp() - time.time()
         until(lambda: "lease_lost" in kinds(jobs))
         assert first.is_cancelled()
         thaw.set()
@@ -195,15 +196,37 @@ def test_a_holder_that_cannot_renew_is_told_while_its_call_hangs(site):
     assert gate.run.fencing_epoch > first.fencing_epoch
 
 
-def test_a_shutdown_hands_back_its_claims_at_once(site):
+def test_a_shutdown_keeps_a_claim_while_its_thread_runs_and_then_hands_it_back(site):
     gate = Gate()
-    jobs = site.scheduler(lease=3600).__enter__()
+    jobs = site.scheduler(lease=1, clock_skew=0).__enter__()
     jobs.handler("work")(gate)
     job = jobs.schedule_durable("job", "work")
     gate.reached()
     assert not jobs.shutdown(0)
-    assert (job.state, job.stored().owner, job.stored().attempts) == (JobState.QUEUED, None, 0)
-    gate.open()
+    first = job.stored()
+    with site.scheduler(clock_skew=0) as second:
+        second.handler("work")(lambda: current_job().attempt)
+        until(lambda: job.stored().seen_at > first.lease_until)
+        assert (job.state, job.stored().epoch, second.stats().started) == (JobState.RUNNING, first.epoch, 0)
+        gate.open()
+        assert job.result(PATIENCE) == 1
+
+
+def test_a_shutdown_hands_back_a_cancelled_coroutines_claim_at_once(site):
+    async def main():
+        jobs, began = await site.scheduler(lease=3600).__aenter__(), asyncio.Event()
+
+        @jobs.handler
+        async def work():
+            began.set()
+            await asyncio.Event().wait()
+
+        job = jobs.schedule_durable("job", "work")
+        await began.wait()
+        assert not await jobs.shutdown_async(0)
+        assert (job.state, job.stored().owner, job.stored().attempts) == (JobState.QUEUED, None, 0)
+
+    asyncio.run(main())
 
 
 def test_an_unknown_handler_is_reported_once_and_waits_for_its_handler(site):

@@ -1,6 +1,8 @@
 """Jobs run on real threads, so tests hold them at gates and wait for what they do."""
 
 import os
+import subprocess
+import sys
 import threading
 import time
 from datetime import UTC, datetime
@@ -10,6 +12,7 @@ from taskreg.jobs import current_job
 
 NOON = datetime(2030, 6, 3, 12, tzinfo=UTC)
 PATIENCE = 30
+TESTS = Path(__file__).parent.parent
 
 
 def until(condition):
@@ -81,3 +84,21 @@ def crash_leaving_a_child(gate):
     if os.fork() == 0:
         until(Path(gate).exists)
     os._exit(7)
+
+
+def hang_in_a_subprocess(path):
+    subprocess.run([sys.executable, "-c", f"from jobs.helpers import hang; hang({str(path)!r})"], cwd=TESTS)
+
+
+class Declined(OSError):
+    """Like many exceptions, it pickles but cannot be unpickled."""
+
+    def __init__(self, card, *, reason):
+        super().__init__(f"{card}: {reason}")
+        self.reason, self.lock = reason, threading.Lock()
+
+
+def decline(times):
+    if current_job().attempt <= times:
+        raise Declined("visa", reason="no funds")
+    return current_job().attempt

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from jobs.helpers import Gate, advance, fail, nothing, rest
 
 from taskreg.jobs import JobBlocked, JobState, Scheduler
+from taskreg.jobs.options import JobOptions
+from taskreg.jobs.ready import Placeholder, ReadyQueue
 
 LIMITS = {"db": 2, "gpu": 3}
 
@@ -155,3 +157,62 @@ def test_racing_workers_keep_the_limits_and_end_each_job_once(graph, workers):
         is_blocked = any(handles[parent].state is not JobState.SUCCEEDED for parent in node["after"])
         own = "failed" if node["fate"] == "fails" else "succeeded"
         assert job.state == ("cancelled" if number in cancelled else "blocked" if is_blocked else own)
+
+
+def test_each_run_of_a_schedule_waits_for_a_success_since_its_last(jobs, clock):
+    is_broken, loads = [], []
+    extract = jobs.submit(lambda: is_broken and fail(), cron="0 * * * *")
+    load = jobs.submit(lambda: loads.append(clock.time() / 60), cron="30 * * * *", after=[extract, jobs.submit(int)])
+    advance(clock, jobs, 9000, 1800)
+    assert loads == [60, 120]
+    loads.clear()
+    is_broken.append(True)
+    advance(clock, jobs, 4 * 3600, 1800)
+    assert (loads, load.state) == ([], JobState.WAITING)
+    is_broken.clear()
+    advance(clock, jobs, 1800, 1800)
+    assert loads == [420]
+    extract.cancel()
+    assert load.state is JobState.BLOCKED
+
+
+def test_a_run_that_has_had_its_success_finishes_though_its_parent_is_cancelled(scheduler, clock):
+    jobs, gate = scheduler(2), Gate()
+    parent = jobs.submit(nothing, every=10)
+    child = jobs.submit(gate, every=10, after=parent)
+    clock.advance(10)
+    gate.reached()
+    parent.cancel()
+    assert not gate.run.is_cancelled()
+    gate.open()
+    with pytest.raises(JobBlocked, match="was cancelled"):
+        child.result()
+    assert [run.state for run in jobs.history() if run.id == child.id] == ["succeeded", "blocked"]
+
+
+class CountedNeeds(dict):
+    """Counts how often the queue looks at what a job needs."""
+
+    looks = 0
+
+    def items(self):
+        CountedNeeds.looks += 1
+        return super().items()
+
+
+def test_jobs_that_wait_for_different_resources_cost_each_other_nothing():
+    def looks_for(count):
+        ready = ReadyQueue(True, {f"host {number}": 1 for number in range(count)} | {"db": count}, id)
+        for number in range(2 * count):
+            options = JobOptions()
+            options.needs = CountedNeeds({f"host {number % count}": 1, "db": 1})
+            ready.add(Placeholder(options, number, print), 0)
+        CountedNeeds.looks = 0
+        running = list(iter(ready.take, None))
+        assert len(running) == count
+        for job in running:
+            ready.give_back(job)
+            assert ready.take().number == job.number + count and ready.take() is None
+        return CountedNeeds.looks
+
+    assert 0 < looks_for(400) <= 11 * looks_for(40)

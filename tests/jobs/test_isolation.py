@@ -4,26 +4,36 @@ import random
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import pytest
-from jobs.helpers import attempt_number, crash_leaving_a_child, fail, hang, until
+from jobs.helpers import (
+    Declined,
+    attempt_number,
+    crash_leaving_a_child,
+    decline,
+    fail,
+    hang,
+    hang_in_a_subprocess,
+    until,
+)
 
+from taskreg import RetryPolicy
 from taskreg.jobs import DeadlineExceeded, JobFailed, WorkerCrashed
 
-pytest.importorskip("pebble")
 
-
-def hanging(jobs, path, **keywords):
-    job = jobs.submit(hang, args=(path,), isolate=True, **keywords)
+def hanging(jobs, path, function=hang, **keywords):
+    job = jobs.submit(function, args=(path,), isolate=True, **keywords)
     return job, int(until(lambda: path.exists() and path.read_text()))
 
 
 def is_alive(pid):
     try:
         os.kill(pid, 0)
-    except ProcessLookupError:
+        # An orphan that has died stays a zombie where nothing reaps it, as in a container.
+        return not (os.path.isdir("/proc") and ") Z " in Path(f"/proc/{pid}/stat").read_text())
+    except (ProcessLookupError, FileNotFoundError):
         return False
-    return True
 
 
 def test_the_process_is_pooled_and_carries_values_and_errors(jobs):
@@ -88,3 +98,21 @@ def test_an_idle_process_is_let_go(jobs, clock):
     clock.advance(10)
     until(lambda: not is_alive(pid))
     assert jobs.submit(os.getpid, isolate=True).result() != pid
+
+
+@pytest.mark.skipif(not hasattr(os, "killpg"), reason="needs process groups")
+def test_a_subprocess_ends_with_its_job(jobs, clock, tmp_path):
+    job, pid = hanging(jobs, tmp_path / "pid", hang_in_a_subprocess, timeout=5)
+    assert is_alive(pid)
+    clock.advance(5)
+    with pytest.raises(TimeoutError, match="over 5 s"):
+        job.result()
+    until(lambda: not is_alive(pid))
+
+
+def test_an_exception_that_cannot_be_unpickled_keeps_its_class_and_is_retried(jobs):
+    policy = RetryPolicy(3, initial=0, on=Declined)
+    assert jobs.submit(decline, args=(2,), retry=policy, isolate=True).result() == 3
+    with pytest.raises(Declined, match="visa: no funds") as caught:
+        jobs.submit(decline, args=(3,), retry=policy, isolate=True).result()
+    assert caught.value.reason == "no funds" and "in decline" in str(caught.value.__cause__)

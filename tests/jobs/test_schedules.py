@@ -4,6 +4,7 @@ import pytest
 from jobs.helpers import NOON, Gate, advance, fail, nothing, rest
 
 from taskreg.jobs import InvalidSchedule, JobState, current_job
+from taskreg.jobs.calendars import parse_cron, to_instant
 
 DECADE = timedelta(days=3653)
 
@@ -149,3 +150,34 @@ def test_an_impossible_schedule_names_its_cause(jobs, schedule, words):
     with pytest.raises(InvalidSchedule, match=words):
         jobs.submit(nothing, **schedule)
     assert jobs.snapshot() == []
+
+
+@pytest.mark.parametrize(
+    ("line", "same"),
+    [
+        ("0 8 ? * MON", "0 8 * * 1"),
+        ("0 0 8 15 * ?", "0 8 15 * *"),
+        ("0 8 * * mon-sun", "0 8 * * *"),
+        ("0 8 * * Fri-Mon,wed", "0 8 * * 5,6,0,1,3"),
+        ("0 8 * * 7-2", "0 8 * * 0,1,2"),
+        ("0 22-2/2 * * *", "0 22,0,2 * * *"),
+        ("0 0 30-2 nov-feb *", "0 0 30,31,1,2 11,12,1,2 *"),
+    ],
+)
+def test_a_question_mark_is_a_star_and_a_range_may_wrap_round(line, same):
+    ours, theirs, instant = parse_cron(line, None), parse_cron(same, None), to_instant(NOON)
+    for _ in range(40):
+        assert ours.after(instant) == (instant := theirs.after(instant))
+
+
+@pytest.mark.parametrize("line", ["0 25-2 * * *", "0 8 * * 9-1", "0 8 * * fri-xyz", "0 8 5-0 * *", "0 22-2/0 * * *"])
+def test_a_range_with_an_impossible_end_is_refused(line):
+    with pytest.raises(InvalidSchedule, match="not valid"):
+        parse_cron(line, None)
+
+
+def test_a_pytz_zone_is_the_zone_of_that_name(jobs):
+    pytz = pytest.importorskip("pytz")
+    for zone in (pytz.timezone("Europe/Amsterdam"), pytz.FixedOffset(120), pytz.utc):
+        jobs.submit(int, cron="0 8 * * 1", tz=zone)
+    assert [f"{job.next_run:%a %H:%M}" for job in jobs.snapshot()] == ["Mon 06:00", "Mon 06:00", "Mon 08:00"]

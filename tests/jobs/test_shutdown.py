@@ -2,9 +2,10 @@ import asyncio
 import threading
 
 import pytest
-from jobs.helpers import Gate, nothing, until
+from jobs.helpers import Gate, fail, nothing, rest, until
 from programs import output_of
 
+from taskreg import RetryPolicy
 from taskreg.jobs import JobState, Scheduler, SchedulerClosed, current_job
 
 
@@ -91,3 +92,11 @@ def test_a_forked_child_has_an_empty_scheduler_that_works():
             print(len(jobs.snapshot()), jobs.submit(int).result())
     """
     assert output_of("-c", program) == ["0 0", "1 0"]
+
+
+def test_a_job_that_loses_its_retry_is_abandoned(jobs, events):
+    job = jobs.submit(fail, retry=RetryPolicy(initial=10))
+    rest(jobs)
+    assert not jobs.shutdown() and job.cancelled()
+    assert [event.job_id for event in events if event.kind == "abandoned"] == [job.id]
+    assert jobs.__enter__().shutdown()

@@ -1,122 +1,160 @@
-"""A handle on a stored job. It holds nothing but the ID, so each look asks the store."""
+# Compiled by mypyc.
+"""`DurableJob`: a handle on a stored job. It holds little but the ID, so each look asks the store.
+
+A failed job can be retried, so it may end more than once. Each `await` and `result()` therefore waits for an ending of
+its own, while callbacks and futures share the handle's.
+"""
 
 from __future__ import annotations
 
-import asyncio
-import math
-import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
-from typing import Any
+import threading
+from collections.abc import Callable, Generator
+from time import monotonic
+from typing import Any, Final, final
 
 from taskreg.common.durations import Duration, wait_seconds
-from taskreg.core.events import LoopWaiter, ThreadWaiter
+from taskreg.core.completion import Completion
 from taskreg.core.reactor import Reactor
+from taskreg.jobs.durable.poller import Poller
 from taskreg.jobs.errors import DeadlineExceeded, JobBlocked, JobCancelled, JobError, JobFailed, JobNotFound
+from taskreg.jobs.record import JobHandle
 from taskreg.jobs.states import ENDINGS, JobState, Urgency
-from taskreg.jobs.stores import Store, StoredJob
+from taskreg.jobs.stores.protocol import Cause, StoredJob
 from taskreg.wire.payload import unpack
 
-# How often a waiter asks the store, in case the job ends in another process.
-_ASK_SECONDS = 0.1
+# The store is not asked about a job this soon after declaring it, since its own process may be about to say.
+_NEW_SECONDS: Final = 0.005
 
 
-class Waiters:
-    """Those who wait for stored jobs, woken as soon as this process commits an ending."""
+class _NextEnding(JobHandle[Any]):
+    _ending: Any = None
 
-    def __init__(self) -> None:
-        self._wakes: dict[str, list[Callable[[], None]]] = {}
+    def __init__(
+        self, job_id: str, reactor: Reactor, poller: Poller, is_pending: Callable[[], bool] | None, made_at: float
+    ) -> None:
+        Completion.__init__(self, reactor)
+        self.id = job_id
+        self._poller = poller
+        self._is_pending = is_pending
+        self._made_at = made_at
 
-    def __bool__(self) -> bool:
-        return bool(self._wakes)
+    def cancel(self) -> bool:
+        return False
 
-    @contextmanager
-    def waiting(self, job_id: str, wake: Callable[[], None]) -> Iterator[None]:
-        wakes = self._wakes.setdefault(job_id, [])
-        wakes.append(wake)
-        try:
-            yield
-        finally:
-            wakes.remove(wake)
-            if not wakes:
-                # A waiter that slips in here loses only its early wake.
-                self._wakes.pop(job_id, None)
+    def cancelled(self) -> bool:
+        return isinstance(self._ending, StoredJob) and self._ending.state is JobState.CANCELLED
 
-    def wake(self, job_id: str) -> None:
-        for wake in tuple(self._wakes.pop(job_id, ())):
-            wake()
+    def block(self, timeout: Duration | None) -> Any:
+        if 0 <= wait_seconds(timeout, "timeout") < 1 or monotonic() > self._made_at + _NEW_SECONDS:
+            job = self._poller.store.get(self.id)
+            if job.state in ENDINGS:
+                self._end(job)
+        return self.result(timeout)
+
+    def _label(self) -> str:
+        return f"job {self.id!r}"
+
+    def _refuse_to_deadlock(self) -> None:
+        if self._poller.thread is threading.current_thread():
+            raise RuntimeError(f"a durable job's callback cannot block on {self._label()}: add a callback to it")
+
+    def _abandoned(self) -> None:
+        """Giving up the wait leaves the job as it is."""
+
+    def _watched(self) -> None:
+        self._poller.add(self.id, self._end, isinstance(self, DurableJob), self._made_at + _NEW_SECONDS)
+
+    def _unwatched(self) -> None:
+        self._poller.remove(self.id, self._end)
+
+    def _end(self, ending: object) -> None:
+        if ending is None and self._is_pending is not None and self._is_pending():
+            return
+        self._poller.remove(self.id, self._end)
+        with self._reactor.lock:
+            if self._is_finished():
+                return
+            self._ending = ending
+            has_waiters = self._finish()
+        if has_waiters:
+            self._announce()
+
+    def _outcome(self) -> Any:
+        job = self._ending
+        if isinstance(job, bytes):
+            return unpack(job)
+        if isinstance(job, Exception):
+            raise job
+        if job is None:
+            raise JobNotFound(f"the store {self._poller.store.name} has no {self._label()}")
+        if job.state is JobState.CANCELLED:
+            raise JobCancelled(f"{self._label()} was cancelled")
+        if job.state is JobState.BLOCKED:
+            raise JobBlocked(job.last_error)
+        if job.state is JobState.FAILED:
+            raise (DeadlineExceeded if job.cause is Cause.DEADLINE else JobFailed)(job.last_error)
+        if job.receipt is None or job.receipt.result is None:
+            raise JobError(f"{self._label()} succeeded, but its value was pruned, too large or not MessagePack")
+        return unpack(job.receipt.result)
 
 
-class DurableJob:
+@final
+class DurableJob(_NextEnding):
     """Await it, or block on `result()`. Giving up the wait leaves the job as it is."""
 
-    _runs_unawaited = True
-
-    def __init__(self, job_id: str, store: Store, waiters: Waiters, reactor: Reactor) -> None:
-        self.id = job_id
-        self._store = store
-        self._waiters = waiters
-        self._reactor = reactor
+    def __init__(
+        self,
+        job_id: str,
+        reactor: Reactor,
+        poller: Poller,
+        is_pending: Callable[[], bool] | None,
+        cancel: Callable[[str], bool],
+    ) -> None:
+        _NextEnding.__init__(self, job_id, reactor, poller, is_pending, monotonic())
+        self._cancel = cancel
 
     @property
     def state(self) -> JobState:
+        """Where it is now."""
         return self.stored().state
 
     @property
     def urgency(self) -> Urgency:
+        """How close it is to its deadline."""
         return self.stored().urgency
 
     def stored(self) -> StoredJob:
         """All that the store has on it. `JobNotFound` once it is removed or pruned."""
-        return self._store.get(self.id)
+        return self._poller.store.get(self.id)
 
     def done(self) -> bool:
-        return self.state in ENDINGS
+        """Whether it has ended."""
+        return self._has_outcome() or self.state in ENDINGS
 
     def cancel(self) -> bool:
         """End it as `CANCELLED`, wherever it is running. False if it had ended already."""
-        try:
-            return self._store.cancel(self.id)
-        except JobNotFound:
-            return False
+        return self._cancel(self.id)
+
+    def cancelled(self) -> bool:
+        """Whether it has ended as `CANCELLED`."""
+        return _NextEnding.cancelled(self) if self._has_outcome() else self.state is JobState.CANCELLED
 
     def result(self, timeout: Duration | None = None) -> Any:
         """Block until its receipt is committed, then give the handler's value or raise a `JobError`."""
-        end = math.inf if timeout is None else time.monotonic() + wait_seconds(timeout, "timeout")
-        while True:
-            waiter = ThreadWaiter()
-            with self._waiters.waiting(self.id, waiter.handle):
-                job = self.stored()
-                if job.state in ENDINGS:
-                    return _outcome(job)
-                left = end - time.monotonic()
-                if left <= 0:
-                    raise TimeoutError(f"job {self.id!r} is still {job.state} after {timeout} s")
-                waiter.wait(min(left, _ASK_SECONDS))
+        return self._outcome() if self._has_outcome() else self._next_ending().block(timeout)
 
     def __await__(self) -> Generator[Any, None, Any]:
-        return self._wait().__await__()
+        return self._next_ending().__await__()
 
     def __repr__(self) -> str:
         return f"<DurableJob {self.id!r}>"
 
-    async def _wait(self) -> Any:
-        while True:
-            waiter = LoopWaiter(self._reactor)
-            with self._waiters.waiting(self.id, waiter.handle):
-                job = await asyncio.to_thread(self.stored)
-                if job.state in ENDINGS:
-                    return _outcome(job)
-                await asyncio.wait([waiter.future], timeout=_ASK_SECONDS)
+    def _has_outcome(self) -> bool:
+        """Whether it has seen an ending that stands: a success, or any other while the poller runs its callbacks."""
+        ending = self._ending
+        if isinstance(ending, bytes) or (isinstance(ending, StoredJob) and ending.state is JobState.SUCCEEDED):
+            return True
+        return self._is_finished() and self._poller.thread is threading.current_thread()
 
-
-def _outcome(job: StoredJob) -> Any:
-    if job.state is JobState.CANCELLED:
-        raise JobCancelled(f"job {job.id!r} was cancelled")
-    if job.state is JobState.BLOCKED:
-        raise JobBlocked(job.last_error)
-    if job.state is JobState.FAILED:
-        raise (DeadlineExceeded if job.urgency is Urgency.EXCEEDED else JobFailed)(job.last_error)
-    if job.receipt is None or job.receipt.result is None:
-        raise JobError(f"job {job.id!r} succeeded, but its value was too large or had no MessagePack form")
-    return unpack(job.receipt.result)
+    def _next_ending(self) -> _NextEnding:
+        return _NextEnding(self.id, self._reactor, self._poller, self._is_pending, self._made_at)

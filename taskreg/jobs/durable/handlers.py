@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from taskreg.common.checks import require_callable
-from taskreg.jobs.admission import is_async, name_of
 from taskreg.jobs.options import parse_options
 from taskreg.jobs.stores.encoding import checked_name
+from taskreg.jobs.work import is_async, name_of
+from taskreg.wire.typed import ArgumentConverter
 
 
 class Handler:
     """One function. `defaults` has the `retry` and `timeout` for the jobs that this process declares for it."""
 
     def __init__(self, name: object, function: Callable[..., Any], retry: object, timeout: object) -> None:
-        require_callable(function, "a handler")
+        self.is_async = is_async(function, "a handler")
         self.name = checked_name(name_of(function) if name is None else name, "a handler's name")
         self.function = function
+        self.converter = ArgumentConverter(function)
         self.defaults = parse_options(retry=retry, timeout=timeout)
 
     def refuse_without_loop(self, loop: object) -> None:
-        if loop is None and is_async(self.function):
+        if loop is None and self.is_async:
             raise TypeError(
                 f"the handler {self.name!r} is async and needs an event loop: enter the scheduler with `async with`"
             )

@@ -1,262 +1,213 @@
-"""The thread that talks to the store while a scheduler is entered.
+"""The thread that decides when to make an exchange with the store, while a scheduler is entered.
 
-Each round is one transaction: the outcomes and renewals so far, and claims for the workers that are free. It runs
-no job and no callback, so neither can delay a renewal. Leases are timed on a registry of its own for that reason
-too: a holder must hear that its lease is ending even when this thread is stuck in a call.
+Leases are timed on a registry of its own, because a holder must hear that its lease is ending even when this thread is
+stuck in a call. After a shutdown the thread stays for as long as some job's thread does, to keep that job's lease.
 """
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from taskreg.common.text import plain
 from taskreg.core.backoff import RetryPolicy
 from taskreg.drivers import ThreadDriver
 from taskreg.drivers.wakeup import Wakeup
 from taskreg.errors import RegistryClosed
-from taskreg.jobs.context import Lease
-from taskreg.jobs.durable.handle import Waiters
-from taskreg.jobs.durable.handlers import Handler
-from taskreg.jobs.durable.holdings import Holding, hold, room_in, start
-from taskreg.jobs.durable.tickets import Tickets
-from taskreg.jobs.engine import Engine
-from taskreg.jobs.errors import LONGEST_ERROR, describe
-from taskreg.jobs.job import Job
-from taskreg.jobs.options import UNSET
-from taskreg.jobs.states import ENDINGS, JobState
-from taskreg.jobs.stores.protocol import Action, Change, Holder, Reply, Report, Store
+from taskreg.jobs.durable.claims import Claims
+from taskreg.jobs.errors import StoreError, describe
+from taskreg.jobs.stores.protocol import CHECK_IN_SECONDS, Presence
 from taskreg.registry import TaskRegistry
 
-# The share of a lease after which a holder that could not renew tells the job to stop.
-TRUSTED_SHARE = 0.9
-# The longest time between rounds. It bounds the harm of a lost notification, or a jump of the store's clock.
+# The longest time between exchanges. It bounds the harm of a lost notification, or a jump of the store's clock.
 LOOK_SECONDS = 2.0
-# The least time after a round that did nothing, however often the bell rings.
+# The least time after an exchange that did nothing, however much news the store has.
 _PAUSE_SECONDS = 0.01
 # How long an outcome waits for others, and for new jobs, to share their commit.
 _GATHER_SECONDS = 0.001
+# The least time between asking whether the running jobs were cancelled, which costs as many rows as there are.
+_CHECK_SECONDS = 0.05
 # Handlers are often registered just after entering, so a job without one is not reported at once.
 _STRANDED_SECONDS = 0.5
-# The least time that a shutdown gives the last round.
+# The least time that a shutdown gives the last exchange.
 _FAREWELL_SECONDS = 1.0
+# The least time between counts of the backlog, and the most of this thread's time that they take.
+_SAMPLE_SECONDS = 1.0
+_SAMPLE_SHARE = 0.02
 
 
 class Runner:
-    def __init__(
-        self,
-        engine: Engine,
-        store: Store,
-        holder: Holder,
-        handlers: Mapping[str, Handler],
-        waiters: Waiters,
-    ) -> None:
-        self._engine = engine
-        self._store = store
-        self._holder = holder
-        self._handlers = handlers
-        self._waiters = waiters
-        self._lease = holder.lease / 1e6
-        self._backoff = RetryPolicy(None, initial=0.02, maximum=min(LOOK_SECONDS, self._lease / 8))
-        self._held: dict[int, Holding] = {}
-        self._bell = Wakeup()
-        self._is_rung = False
-        self._tickets = engine.tickets = Tickets(engine, self._bell.ring)
-        self._is_leaving = False
-        self._has_given_up = False
+    def __init__(self, make_claims: Callable[[Callable[[], None]], Claims], on_exit: Callable[[], None]) -> None:
+        self._wakeup = Wakeup()
+        self._claims = claims = make_claims(self._wakeup.ring)
+        self._engine = claims.engine
+        self._on_exit = on_exit
+        self._lease = claims.lease_seconds
+        # A connection that hangs is found only by using it, and that must be well within a lease.
+        self._look = min(LOOK_SECONDS, self._lease / 8)
+        self._backoff = RetryPolicy(None, initial=min(0.02, self._look), maximum=self._look)
+        self._is_notified = False
         self._failures = 0
-        # How many rounds in a row have claimed a job for every free worker.
-        self._full_rounds = 0
-        self._began = time.monotonic()
-        self._stranded: list[Change] = []
-        self._reported: set[tuple[str, str | None]] = set()
+        # How many exchanges in a row have claimed a job for every free worker.
+        self._full_exchanges = 0
+        self._began = self._present_since = self._heard_at = time.monotonic()
+        self._next_check = self._next_check_in = self._next_sample = 0.0
+        self._backlog: tuple[int, float | None, float] | None = None
+        self._has_left = threading.Event()
         self._timers = TaskRegistry(driver=ThreadDriver())
         self._watchdog = self._timers.schedule_delayed(0, self._check_leases)
-        self._stop_watching = store.watch(self.ring)
+        self._stop_watching = claims.store.watch(self.notify)
         self._thread = threading.Thread(target=self._serve, name="taskreg-store", daemon=True)
         self._thread.start()
 
-    def ring(self) -> None:
-        if not self._is_rung:
-            self._is_rung = True
-            self._bell.ring()
+    def notify(self) -> None:
+        """There may be something to claim."""
+        if not self._is_notified:
+            self._is_notified = True
+            self._wakeup.ring()
+
+    def backlog(self) -> tuple[int | None, float | None]:
+        """How many jobs were due at the last count, and the age by now of the oldest."""
+        if (sample := self._backlog) is None:
+            return None, None
+        due, age, sampled_at = sample
+        return due, (age or 0.0) + time.monotonic() - sampled_at if due else 0.0
 
     def stop(self, seconds: float) -> bool:
-        """Commit the last outcomes and hand back every claim. False if the store would not take them in time."""
+        """Commit the last outcomes and hand back the claims that do not run. False if the store would not take them."""
         self._stop_watching()
-        self._is_leaving = True
-        self._bell.ring()
-        self._thread.join(max(seconds if self._held else 0, _FAREWELL_SECONDS))
-        self._has_given_up = True
+        self._claims.leave()
+        self._wakeup.ring()
+        self._has_left.wait(max(seconds if self._claims.news else 0, _FAREWELL_SECONDS))
         self._timers.close()
-        left = list(self._held.values())
-        with self._engine.reactor.lock:
-            self._report_stranded()
-            for holding in left:
-                self._engine.journal.tell("abandoned", holding.job, "the store did not take its claim back", None)
-        return not left
+        self._claims.report_stranded()
+        return self._claims.abandon()
 
     def _serve(self) -> None:
-        while not (self._has_given_up or (self._is_leaving and not self._held)):
+        claims = self._claims
+        while True:
+            is_leaving = claims.is_leaving
             try:
-                earliest, latest = self._exchange()
+                earliest, latest = self._exchange(is_leaving)
             except Exception as error:
                 earliest = latest = time.monotonic() + self._note_outage(error)
             self._attend()
-            self._wait(earliest, latest)
+            if is_leaving and (not claims.held or (self._failures and time.monotonic() > self._heard_at + self._lease)):
+                break
+            if is_leaving and not claims.news:
+                self._has_left.set()
+            self._wait(earliest, latest, is_leaving)
+        try:
+            self._on_exit()
+        finally:
+            self._has_left.set()
 
-    def _wait(self, earliest: float, latest: float) -> None:
-        """Until there is an outcome to commit, or the bell has rung and `earliest` has come, or `latest` has."""
+    def _wait(self, earliest: float, latest: float, was_leaving: bool) -> None:
+        """Until there are outcomes to commit, or there may be jobs and `earliest` has come, or `latest` has."""
+        claims = self._claims
         end = latest
-        while True:
+        while claims.is_leaving == was_leaving:
             now = time.monotonic()
-            if self._is_leaving and not (self._failures and self._held):
-                return
-            if self._is_rung or self._tickets.called:
+            if self._is_notified or claims.placeholders.called:
                 end = min(end, earliest)
-            if not self._failures and (ready := sum(holding.has_news() for holding in self._held.values())):
-                if ready == len(self._held) and (self._full_rounds > 1 or self._waiters):
+            # What the store could not take a moment ago is not pressed on it.
+            if claims.news and earliest < latest:
+                if len(claims.news) == len(claims.held) and (self._full_exchanges > 1 or claims.poller.has_waiters()):
                     return
-                end = earliest = latest = min(now + _GATHER_SECONDS, latest)
+                end = min(end, now + _GATHER_SECONDS)
             if now >= end:
                 return
-            self._bell.wait(end - now)
+            self._wakeup.wait(end - now)
 
-    def _exchange(self) -> tuple[float, float]:
-        """One round. Returns the earliest and the latest time for the next."""
-        engine = self._engine
-        self._is_rung = False
-        self._bell.wait(0)
-        holdings = list(self._held.values())
-        asked_at = time.monotonic()
-        renew = any(asked_at >= holding.asked_at + self._lease / 2 for holding in holdings)
-        with engine.reactor.lock:
-            called = list(self._tickets.called)
-            room = room_in(engine, holdings, self._handlers, self._tickets)
-        reports = [holding.report(renew, self._is_leaving) for holding in holdings]
-        reply = self._store.exchange(self._holder, reports, room)
-        self._apply(holdings, reports, called, reply, asked_at)
-        self._full_rounds = self._full_rounds + 1 if len(reply.claims) >= room.workers else 0
+    def _exchange(self, is_leaving: bool) -> tuple[float, float]:
+        """Returns the earliest and the latest time for the next."""
+        claims = self._claims
+        self._is_notified = False
+        self._wakeup.wait(0)
+        now = time.monotonic()
+        oldest = claims.oldest_lease()
+        check = now >= self._next_check
+        presence = self._presence(now, is_leaving)
+        reply, is_full = claims.exchange(presence, check, oldest is not None and now >= oldest + self._lease / 2)
+        self._attend()
+        self._full_exchanges = self._full_exchanges + 1 if is_full else 0
+        self._heard_at = now
+        if self._failures:
+            self._failures = 0
+            self._engine.journal.note_store("store_recovered", 0, None)
+        if presence.checks_in:
+            self._next_check_in = now + CHECK_IN_SECONDS
+        if check:
+            self._next_check = now + _CHECK_SECONDS
+        if claims.stranded and now >= self._began + _STRANDED_SECONDS:
+            claims.report_stranded()
+        if claims.held and self._watchdog.done():
+            self._check_leases()
 
         now = time.monotonic()
-        latest = now + LOOK_SECONDS
+        latest = min(now + self._look, self._next_check_in)
         if reply.next_wake is not None:
             latest = min(latest, now + (reply.next_wake - reply.now) / 1e6)
-        if self._stranded:
+        if claims.stranded:
             latest = min(latest, now + _STRANDED_SECONDS)
-        for holding in self._held.values():
-            latest = min(latest, holding.asked_at + self._lease / 2)
-        pause = _GATHER_SECONDS if reply.claims else 0 if reply.changes else _PAUSE_SECONDS
-        return now + pause, latest
+        if (oldest := claims.oldest_lease()) is not None:
+            latest = min(latest, oldest + self._lease / 2, latest if check else self._next_check)
+        if now >= self._next_sample and not is_leaving:
+            self._sample_backlog()
+        if reply.deferred:
+            latest = max(min(latest, now + 2 * _PAUSE_SECONDS), now + _GATHER_SECONDS)
+            return latest, latest
+        return now + (_GATHER_SECONDS if reply.claims else 0 if reply.changes else _PAUSE_SECONDS), latest
 
-    def _apply(
-        self, holdings: list[Holding], reports: list[Report], called: list[Job[Any]], reply: Reply, asked_at: float
-    ) -> None:
-        engine = self._engine
-        until = asked_at + self._lease * TRUSTED_SHARE
-        taken = [
-            hold(engine, claim, self._handlers[claim.handler].function, Lease(claim.epoch, until), asked_at, self._bell)
-            for claim in reply.claims
-        ]
-        self._stranded = [each for each in reply.stranded if (each.handler, each.error) not in self._reported]
-        with engine.reactor.lock:
-            if self._failures:
-                self._failures = 0
-                engine.journal.post("store_recovered", (None, "", 0, 0, UNSET, None), None)
-            for change in reply.changes:
-                self._record(change)
-            for holding, report in zip(holdings, reports, strict=True):
-                self._settle(holding, report.action, reply, asked_at, until)
-            for holding in taken:
-                self._held[holding.claim.epoch] = holding
-            now = engine.reactor.now_ns()
-            self._tickets.keep_only(reply.contenders, called)
-            start(engine, taken, reply.now, now)
-            if reply.contenders and not (engine.is_closed or self._is_leaving):
-                self._tickets.issue(reply.contenders, reply.now, now)
-                engine.dispatch(now)
-            if self._stranded and asked_at >= self._began + _STRANDED_SECONDS:
-                self._report_stranded()
-        for change in reply.changes:
-            self._waiters.wake(change.id)
-        if self._held and self._watchdog.done():
-            self._arm_watchdog()
+    def _presence(self, now: float, is_leaving: bool) -> Presence:
+        if is_leaving:
+            return Presence(0, 0, True)
+        # A process that was cut off or frozen was not there for the runs that came due meanwhile.
+        if self._failures or now - self._heard_at > max(self._lease, 2 * LOOK_SECONDS):
+            self._present_since = now
+        return Presence(self._engine.workers, int((now - self._present_since) * 1e6), now >= self._next_check_in)
 
-    # The engine's lock is held in these.
+    def _sample_backlog(self) -> None:
+        """On a thread of its own, since it takes longer the more there are, and must not hold up a renewal."""
+        self._next_sample = float("inf")
+        _in_background(self._count_backlog, "taskreg-backlog")
 
-    def _settle(self, holding: Holding, action: Action, reply: Reply, asked_at: float, until: float) -> None:
-        engine = self._engine
-        refusal = reply.fenced.get(holding.claim.epoch)
-        if refusal is not None and not holding.is_spent:
-            holding.is_spent = True
-            engine.journal.fenced += 1
-            engine.journal.tell("fenced", holding.job, str(refusal), None)
-            engine.stop(holding.job, str(refusal))
-        if action is Action.RENEW or action is Action.EXPIRE:
-            holding.asked_at = asked_at
-            holding.lease.until = until
-            holding.is_spent |= action is Action.EXPIRE
-        elif action is not Action.CHECK:
-            del self._held[holding.claim.epoch]
-
-    def _record(self, change: Change) -> None:
-        journal = self._engine.journal
-        holding = self._held.get(change.epoch)
-        job = None if holding is None else holding.job
-        lateness = UNSET if job is None else job._lateness
-        error = change.error and plain(change.error, LONGEST_ERROR)
-        if change.kind in ENDINGS:
-            journal.log_ending(change.id, change.handler, JobState(change.kind), change.attempts, lateness, error)
-        journal.retried += change.kind == "retrying"
-        if change.kind != "succeeded" or job is None or job._is_traced:
-            details = (change.id, change.handler, change.attempts, job._urgency if job else 0, lateness, error)
-            journal.post(change.kind, details, job._failure if job and change.kind == "failed" else None)
-
-    def _report_stranded(self) -> None:
-        for change in self._stranded:
-            if change.kind != "unknown_handler" or change.handler not in self._handlers:
-                self._reported.add((change.handler, change.error))
-                self._record(change)
-        self._stranded = []
-
-    # And not in these.
+    def _count_backlog(self) -> None:
+        began = time.monotonic()
+        try:
+            # An outage is reported by the exchanges.
+            with suppress(StoreError):
+                due, age = self._claims.store.backlog()
+                self._backlog = due, age, began
+        finally:
+            self._next_sample = began + max(_SAMPLE_SECONDS, (time.monotonic() - began) / _SAMPLE_SHARE)
+            if self._has_left.is_set():
+                self._on_exit()
 
     def _note_outage(self, error: Exception) -> float:
-        """Returns how long to wait. An outage is one event, and then one at each doubling of the failures."""
+        """Returns how long to wait."""
         self._failures += 1
-        text = describe(error)
         with self._engine.reactor.lock:
-            self._tickets.clear()
-            self._engine.dispatch(self._engine.reactor.now_ns())
-            self._engine.journal.store_errors += 1
-            if self._failures.bit_count() == 1:
-                self._engine.journal.post("store_error", (None, "", self._failures, 0, UNSET, text), None)
+            self._claims.placeholders.clear()
+        self._engine.journal.note_store("store_error", self._failures, describe(error))
         return self._backoff.delay(self._failures)
 
     def _attend(self) -> None:
         engine = self._engine
         engine.attend_quietly()
-        if engine.journal.has_events and not engine.journal.courier:
-            # At the interpreter's exit no thread starts, and nobody is left to hear.
-            with suppress(RuntimeError):
-                threading.Thread(target=engine.attend, name="taskreg-events", daemon=True).start()
-
-    def _arm_watchdog(self) -> None:
-        ends = [holding.lease.until for holding in list(self._held.values()) if not holding.job._is_over]
-        if ends:
-            with suppress(RegistryClosed):
-                self._watchdog.reschedule(min(ends) - time.monotonic())
+        if engine.owes_callbacks():
+            _in_background(engine.attend, "taskreg-events")
 
     def _check_leases(self) -> None:
-        engine = self._engine
-        now = time.monotonic()
-        with engine.reactor.lock:
-            for holding in self._held.values():
-                if now >= holding.lease.until and engine.stop(holding.job, "its lease ran out"):
-                    engine.journal.tell("lease_lost", holding.job, "it could not be renewed in time", None)
-            engine.dispatch(engine.reactor.now_ns())
+        next_end = self._claims.stop_overdue()
         self._attend()
-        self._arm_watchdog()
+        if next_end is not None:
+            with suppress(RegistryClosed):
+                self._watchdog.reschedule(next_end - time.monotonic())
+
+
+def _in_background(function: Callable[[], None], name: str) -> None:
+    # At the interpreter's exit no thread starts, and nobody is left to hear.
+    with suppress(RuntimeError):
+        threading.Thread(target=function, name=name, daemon=True).start()

@@ -1,0 +1,124 @@
+# Compiled by mypyc.
+"""One attempt of a job: all that an executor needs to run it, and the way to tell it to stop.
+
+It does not know the job's record, because contexts that were copied during the attempt may keep it for long.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from time import monotonic
+from typing import Any, Final, final
+
+from taskreg.core.backoff import RetryPolicy
+from taskreg.core.observer import Span
+from taskreg.core.reactor import Reactor
+from taskreg.jobs.options import JobOptions
+from taskreg.jobs.stores.protocol import Briefing
+from taskreg.jobs.work import Work
+
+
+class Lease:
+    """A durable job's right to run, which is trusted `until` that `time.monotonic()`."""
+
+    def __init__(self, epoch: int, until: float, briefing: Briefing | None) -> None:
+        self.epoch = epoch
+        self.until = until
+        self.briefing = briefing
+
+    def trace(self) -> tuple[str, str]:
+        """The `traceparent` and `tracestate` of whoever declared the job."""
+        return "", ""
+
+    def pack(self, value: object, error: BaseException | None) -> object:
+        """What the store is to keep of an outcome. It may run user code, so the lock is not held."""
+        raise NotImplementedError
+
+    def notify(self) -> None:
+        """The job has ended, or its attempt has returned since. The lock is held."""
+        raise NotImplementedError
+
+
+@final
+class Attempt:
+    span: Span | None = None
+    _is_stopped: bool = False
+    _interrupt: Callable[[], object] | None = None
+
+    def __init__(
+        self,
+        job_id: Any,
+        name: str,
+        job_number: int,
+        count: int,
+        due: int,
+        options: JobOptions,
+        work: Work | None,
+        lease: Lease | None,
+    ) -> None:
+        self.job_id = job_id
+        self.name = name
+        self.job_number = job_number
+        self.count = count
+        self.due = due
+        self.options = options
+        self.work = work
+        self.lease = lease
+
+    def is_stopped(self) -> bool:
+        """Whether it should stop, in which case nothing that it returns counts."""
+        lease = self.lease
+        if lease is not None and monotonic() >= lease.until:
+            self._is_stopped = True
+        return self._is_stopped
+
+    def may_start(self) -> bool:
+        return not self.is_stopped()
+
+    def stop(self) -> Callable[[], object] | None:
+        """Returns what cancels its coroutine or kills its process, to be called outside the lock."""
+        self._is_stopped = True
+        return self._interrupt
+
+    def interrupt_with(self, interrupt: Callable[[], object]) -> None:
+        """Have `interrupt` called if it is told to stop, or has been. In a race it is called twice."""
+        self._interrupt = interrupt
+        if self.work is None:
+            self._interrupt = None
+        elif self._is_stopped:
+            interrupt()
+
+    def can_be_interrupted(self) -> bool:
+        return self._interrupt is not None
+
+    def let_go(self) -> None:
+        """It has returned. The lock is not held."""
+        self.work = None
+        self._interrupt = None
+
+
+class Executor:
+    """Where the engine sends attempts. Each comes back through `Engine.finish`."""
+
+    def start_on_thread(self, attempt: Attempt) -> None:
+        """The lock is held."""
+        raise NotImplementedError
+
+    def start_on_loop(self, attempts: list[Attempt]) -> None:
+        raise NotImplementedError
+
+
+def retry_wait(policy: RetryPolicy, made: int, error: BaseException | None, reactor: Reactor) -> float | None:
+    """Seconds until the attempt after the `made`-th, if there is to be one. The lock is not held."""
+    if made == 1:
+        policy.note_first_attempt(reactor.driver)
+    try:
+        return None if error is None else policy.wait_after(made, error, reactor.driver)
+    except BaseException as broken:
+        # The policy's predicate is the user's, and must not cost a worker.
+        reactor.record(broken, 0)
+        return None
+
+
+CURRENT: Final[ContextVar[Attempt | None]] = ContextVar("taskreg.jobs.current", default=None)

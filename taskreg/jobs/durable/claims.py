@@ -1,0 +1,237 @@
+# Compiled by mypyc.
+"""The claims that this process holds, and the exchange with the store that ends, renews and adds to them.
+
+An exchange is one transaction: the outcomes so far, and new claims for the workers that are free. It runs no job and
+no callback, so neither can delay a renewal. Only one thread at a time makes exchanges.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import Context
+from time import monotonic
+from typing import Any, Final, final
+
+from taskreg.common.text import plain
+from taskreg.jobs.durable.claim import CHECK, RELEASE, RENEW, SUCCEED, HeldClaim
+from taskreg.jobs.durable.handlers import Handler
+from taskreg.jobs.durable.placeholders import Placeholders
+from taskreg.jobs.durable.poller import Poller
+from taskreg.jobs.engine import LEASE_RAN_OUT, SHUT_DOWN, Engine
+from taskreg.jobs.errors import LONGEST_ERROR
+from taskreg.jobs.options import UNSET, JobOptions
+from taskreg.jobs.ready import Queueable
+from taskreg.jobs.record import QUEUED, JobRecord
+from taskreg.jobs.states import ENDINGS
+from taskreg.jobs.stores.options import read_options
+from taskreg.jobs.stores.protocol import Action, Capacity, Change, Claim, Holder, Presence, Reply, Report, Store
+
+# A claim's number is below that of every job in memory: among equals, it has waited longer.
+_FIRST_NUMBER: Final = -(2**60)
+_ENDINGS: Final = {str(state): state for state in ENDINGS}
+_report: Final[Any] = Report
+_read_options: Final[Any] = read_options
+
+
+@final
+class Claims:
+    is_leaving: bool = False
+
+    def __init__(
+        self,
+        engine: Engine,
+        store: Store,
+        holder: Holder,
+        handlers: dict[str, Handler],
+        shared: dict[str, int],
+        poller: Poller,
+        wake: Callable[[], None],
+    ) -> None:
+        self.engine = engine
+        self.store = store
+        self.lease_seconds = holder.lease / 1e6
+        self.held: dict[HeldClaim, JobRecord] = {}
+        # Those with something to report.
+        self.news: dict[HeldClaim, None] = {}
+        self.placeholders = Placeholders(engine, wake)
+        # Due jobs that this process cannot run, and has not yet said so.
+        self.stranded: list[Change] = []
+        self.poller = poller
+        self._holder = holder
+        self._handlers = handlers
+        self._shared = shared
+        self._wake = wake
+        self._on_news = self._note_news
+        self._reported: set[tuple[str, str | None]] = set()
+        self._origin = Context().run(engine.reactor.origin)
+
+    def leave(self) -> None:
+        """Claim no more, even if the scheduler is entered again."""
+        self.is_leaving = True
+
+    def oldest_lease(self) -> float | None:
+        """When the lease that will end first was asked for."""
+        return min([claim.asked_at for claim in self.held]) if self.held else None
+
+    def exchange(self, presence: Presence, check: bool, renew: bool) -> tuple[Reply, bool]:
+        """With `check`, it also asks whether the running claims still stand. True if every free worker got a job."""
+        engine = self.engine
+        asked_at = monotonic()
+        with engine.reactor.lock:
+            called = self.placeholders.called.copy()
+            capacity = self._capacity()
+            sent: list[HeldClaim] = []
+            reports: list[Report] = []
+            for claim in self.held if check or renew else self.news:
+                report = claim.news(self.held[claim]) or _report(claim.claim, RENEW if renew else CHECK)
+                sent.append(claim)
+                reports.append(report)
+        reply = self.store.exchange(self._holder, reports, capacity, presence)
+        is_traced = engine.journal.is_listening()
+        self.stranded = [each for each in reply.stranded if (each.handler, each.error) not in self._reported]
+        results: dict[str, bytes | None] = {}
+        jobs = {(claim.claim.id, claim.epoch): self.held[claim] for claim in sent}
+        with engine.reactor.lock:
+            for change in reply.changes:
+                self._record(change, jobs.get((change.id, change.epoch)))
+            for claim, report in zip(sent, reports):  # noqa: B905
+                if claim.epoch not in reply.deferred and self._settle(claim, report, reply, asked_at):
+                    results[claim.claim.id] = report.result
+            self._start(reply, called, asked_at, is_traced)
+        if self.poller.has_waiters():
+            self.poller.note_endings([change.id for change in reply.changes if change.is_final], results)
+        return reply, len(reply.claims) >= capacity.workers
+
+    def stop_overdue(self) -> float | None:
+        """Tell the jobs whose leases have run out to stop. Returns when the next will run out."""
+        engine = self.engine
+        with engine.reactor.lock:
+            for claim, job in self.held.items():
+                if claim.has_run_out() and engine.stop(job, LEASE_RAN_OUT):
+                    engine.journal.tell("lease_lost", job, "it could not be renewed in time")
+            engine.dispatch(engine.reactor.now_ns())
+            ends = [claim.until for claim, job in self.held.items() if not job.is_over]
+        return min(ends) if ends else None
+
+    def report_stranded(self) -> None:
+        with self.engine.reactor.lock:
+            for change in self.stranded:
+                if change.kind != "unknown_handler" or change.handler not in self._handlers:
+                    self._reported.add((change.handler, change.error))
+                    self._record(change, None)
+            self.stranded = []
+
+    def abandon(self) -> bool:
+        """Report the claims that the store has not taken back. True if there are none."""
+        with self.engine.reactor.lock:
+            for claim in self.news:
+                self.engine.journal.tell("abandoned", self.held[claim], "the store did not take its claim back")
+            return not self.news
+
+    # The lock is held from here on.
+
+    def _note_news(self, claim: HeldClaim) -> None:
+        job = self.held.get(claim)
+        if job is not None and claim.has_news(job):
+            self.news[claim] = None
+            # The first starts the wait for others to share its commit, and the last ends that wait.
+            if len(self.news) == 1 or len(self.news) == len(self.held):
+                self._wake()
+
+    def _capacity(self) -> Capacity:
+        """What the engine could start now, with what the called placeholders hold."""
+        engine = self.engine
+        if engine.is_closed or self.is_leaving:
+            return Capacity()
+        ready = engine.ready
+        free = ready.free()
+        workers = engine.workers - engine.busy + len(self.placeholders.called)
+        for placeholder in self.placeholders.called:
+            _add(free, placeholder, 1)
+        takes_suspect = True
+        ours = len(self.placeholders)
+        for claim, job in self.held.items():
+            if job.state is QUEUED:
+                workers -= 1
+                _add(free, job, -1)
+            if job.state is QUEUED or job.attempt is not None:
+                ours += 1
+                takes_suspect = takes_suspect and not claim.claim.is_suspect
+        is_mixed = engine.busy + ready.size > ours
+        return Capacity(
+            self._handlers, workers, free, ready.limits, ready.by_deadline, is_mixed, takes_suspect, self._shared
+        )
+
+    def _settle(self, claim: HeldClaim, report: Report, reply: Reply, asked_at: float) -> bool:
+        """The store has taken a report. True if that was of a success, and counts."""
+        job = self.held[claim]
+        action = report.action
+        refusal = reply.fenced.get(claim.epoch) if reply.fenced else None
+        if refusal is not None and not claim.is_spent:
+            claim.spend()
+            self.engine.journal.fenced += 1
+            self.engine.journal.tell("fenced", job, str(refusal))
+            self.engine.stop(job, str(refusal))
+        if action is SUCCEED or action is RELEASE or (action is Action.FAIL and not report.is_running):
+            del self.held[claim]
+            self.engine.reactor.discard(job)
+        elif action is not CHECK:
+            claim.extend(asked_at, self.lease_seconds)
+            if action is not RENEW:
+                claim.spend()
+        if claim not in self.held or not claim.has_news(job):
+            self.news.pop(claim, None)
+        return action is SUCCEED and refusal is None
+
+    def _start(self, reply: Reply, called: Any, asked_at: float, is_traced: bool) -> None:
+        """Hand new claims to the engine, on its own clock."""
+        engine = self.engine
+        now = engine.reactor.now_ns()
+        is_open = not (engine.is_closed or self.is_leaving)
+        if self.placeholders:
+            self.placeholders.keep_only(reply.contenders, called)
+        jobs = [self._hold(claim, reply.now, now, asked_at, is_traced) for claim in reply.claims]
+        for job in jobs:
+            engine.adopt(job, now)
+            if not is_open:
+                engine.stop(job, SHUT_DOWN)
+        engine.dispatch(now)
+        for job in jobs:
+            if job.state is QUEUED and engine.busy >= engine.workers:
+                engine.stop(job, "a job in memory took its worker")
+        if reply.contenders and is_open:
+            self.placeholders.add(reply.contenders, reply.now, now)
+            engine.dispatch(now)
+
+    def _hold(self, claim: Claim, store_now: int, now: int, asked_at: float, is_traced: bool) -> JobRecord:
+        engine = self.engine
+        options: JobOptions = _read_options(claim.options).attempt
+        if options.needs is not None and self._shared:
+            options = options.for_one_process(self._shared)
+        held = HeldClaim(claim, self._handlers[claim.handler], engine.reactor, self._on_news)
+        held.extend(asked_at, self.lease_seconds)
+        job = self.held[held] = held.make_job(options, self._origin, engine.journal.loop, is_traced)
+        # Not by its epoch, which a store that has lost its latest commits might give twice.
+        job.admit(claim.id, _FIRST_NUMBER + engine.next_number(), claim.attempt - 1, None)
+        due = now if options.deadline == UNSET else now + (claim.deadline_at - store_now) * 1000 - options.deadline
+        job.plan(due, claim.scheduled_for, min(now, now - (store_now - claim.ready_at) * 1000))
+        return job
+
+    def _record(self, change: Change, job: JobRecord | None) -> None:
+        journal = self.engine.journal
+        kind = change.kind
+        lateness = UNSET if job is None else job.lateness
+        error = change.error and plain(change.error, LONGEST_ERROR)
+        ending = _ENDINGS.get(kind)
+        if ending is not None:
+            journal.log_ending(change.id, change.handler, ending, change.attempts, lateness, error)
+        elif kind == "retrying":
+            journal.retried += 1
+        if kind != "succeeded" or job is None or job.is_traced:
+            details = (change.id, change.handler, change.attempts, 0 if job is None else job.urgency, lateness, error)
+            journal.post(kind, details, job.failure if job is not None and kind in ("failed", "retrying") else None)
+
+
+def _add(free: dict[str, int], job: Queueable, sign: int) -> None:
+    for resource, amount in (job.options.needs or {}).items():
+        free[resource] += sign * amount

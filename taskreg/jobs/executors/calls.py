@@ -1,0 +1,27 @@
+"""What threads and processes share: how a call is sent, and how an exit becomes an ordinary failure."""
+
+from __future__ import annotations
+
+import pickle
+
+from taskreg.jobs.errors import JobFailed, describe
+from taskreg.jobs.work import Work
+
+ISOLATED_PROCESS = "taskreg-isolated"
+
+
+def as_failure(error: BaseException) -> Exception:
+    if isinstance(error, Exception):
+        return error
+    failure = JobFailed(f"the job raised {describe(error)}")
+    failure.__cause__ = error
+    return failure
+
+
+def pack_call(work: Work) -> bytes:
+    try:
+        return pickle.dumps((work.function, work.args, work.kwargs))
+    except Exception as error:
+        raise TypeError(
+            f"isolate=True needs a function defined at the top of a module, and arguments that pickle: {error}"
+        ) from None

@@ -1,0 +1,195 @@
+# Compiled by mypyc.
+"""What a scheduler knows about one job in this process, and every change to it. The caller holds the lock.
+
+The engine decides which change is due, and the user's `Job` only reads. A durable job has a record for each claim.
+Times are nanoseconds on the registry's clock, but for the two `_instant`s, which are on the wall clock.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Final, TypeVar, final
+
+from taskreg.common.text import plain
+from taskreg.core.completion import Completion
+from taskreg.jobs.attempt import Attempt, Lease
+from taskreg.jobs.options import UNSET, JobOptions
+from taskreg.jobs.ready import Queueable
+from taskreg.jobs.rules import EXCEEDED, urgency_begins, waits_each_run
+from taskreg.jobs.states import JobState
+from taskreg.jobs.work import Work
+
+T = TypeVar("T")
+
+SCHEDULED: Final = JobState.SCHEDULED
+WAITING: Final = JobState.WAITING
+QUEUED: Final = JobState.QUEUED
+RUNNING: Final = JobState.RUNNING
+SUCCEEDED: Final = JobState.SUCCEEDED
+FAILED: Final = JobState.FAILED
+BLOCKED: Final = JobState.BLOCKED
+CANCELLED: Final = JobState.CANCELLED
+
+
+class JobHandle(Completion[T]):
+    """A `Job` or a `DurableJob`. A job that returns one does not wait for it, since that could deadlock the pool."""
+
+    def _run(self) -> None:
+        self._announce()
+
+
+@final
+class JobRecord(Queueable):
+    id: Any = None
+    handle: JobHandle[Any] | None = None
+    is_over: bool = False
+
+    # The current run. A retry changes neither `due` nor `due_instant`.
+    due: int = 0
+    due_instant: int = 0
+    # When it may be queued, or was.
+    ready_at: int = 0
+    urgency: int = 0
+    attempts: int = 0
+    attempt: Attempt | None = None
+    # When the last attempt began. Occurrences up to then have merged into this run.
+    started: int = 0
+    lateness: int = UNSET
+    # The run has failed, and the next is planned once its attempt returns.
+    is_run_over: bool = False
+    previous_instant: int = 0
+
+    value: Any = None
+    failure: BaseException | None = None
+    last_error: str | None = None
+
+    # By number: the jobs that it still depends on, those of them that its next run waits for, and the reverse.
+    parents: dict[int, JobRecord] | None = None
+    unmet: dict[int, JobRecord] | None = None
+    dependants: dict[int, JobRecord] | None = None
+
+    def __init__(self, name: str, work: Work | None, options: JobOptions, lease: Lease | None, is_traced: bool) -> None:
+        self.options = options
+        self.name = name
+        self.work = work
+        self.lease = lease
+        # Whether anybody hears of its routine events.
+        self.is_traced = is_traced
+        self.state = SCHEDULED
+
+    def label(self) -> str:
+        return f"job {plain(self.id)} ({plain(self.name)})"
+
+    def admit(self, job_id: object, number: int, attempts: int, handle: JobHandle[Any] | None) -> None:
+        self.id = job_id
+        self.number = number
+        self.attempts = attempts
+        self.handle = handle
+
+    def plan(self, due: int, due_instant: int, ready_at: int) -> None:
+        self.due = due
+        self.due_instant = due_instant
+        self.ready_at = ready_at
+
+    def next_urgency_at(self) -> int:
+        return urgency_begins(self.urgency + 1, self.due, self.options.deadline)
+
+    def is_held_back(self) -> bool:
+        """Whether it waits for a dependency, or for its own last attempt to return."""
+        return self.attempt is not None or (self.attempts == 0 and bool(self.unmet))
+
+    # The changes of state, in the order of a job's life.
+
+    def wait(self) -> None:
+        self.state = WAITING
+
+    def queue(self, now: int) -> None:
+        if self.state is WAITING:
+            self.ready_at = now
+        self.state = QUEUED
+
+    def raise_urgency(self, now: int) -> None:
+        self.urgency += 1
+        if self.urgency == EXCEEDED and self.attempt is None:
+            self.started = now
+
+    def start(self, now: int) -> Attempt:
+        if self.parents and self.attempts == 0:
+            self.unmet = dict(self.parents)
+        self.state = RUNNING
+        self.attempts += 1
+        self.started = now
+        self.lateness = now - self.ready_at if now > self.ready_at else 0
+        attempt = self.attempt = Attempt(
+            self.id, self.name, self.number, self.attempts, self.due_instant, self.options, self.work, self.lease
+        )
+        return attempt
+
+    def note_return(self) -> None:
+        self.attempt = None
+
+    def set_outcome(self, value: object, failure: BaseException | None, text: str | None) -> None:
+        self.value = value
+        self.failure = failure
+        if text is not None:
+            self.last_error = text
+
+    def back_off(self, until: int) -> None:
+        self.state = SCHEDULED
+        self.ready_at = until
+
+    def end_run(self) -> None:
+        self.is_run_over = True
+        self.previous_instant = self.due_instant
+
+    def begin_run(self) -> None:
+        self.state = SCHEDULED
+        self.is_run_over = False
+        self.attempts = 0
+        self.urgency = 0
+
+    def end(self, state: JobState) -> None:
+        self.state = state
+        self.is_over = True
+        self.work = None
+        self.handle = None
+        if self.parents is not None:
+            for parent in self.parents.values():
+                if parent.dependants is not None:
+                    del parent.dependants[self.number]
+            self.parents = self.unmet = None
+
+    # Dependencies.
+
+    def depend_on(self, parent: JobRecord) -> None:
+        if self.parents is None or self.unmet is None:
+            self.parents = {}
+            self.unmet = {}
+        if parent.dependants is None:
+            parent.dependants = {}
+        self.parents[parent.number] = self.unmet[parent.number] = parent
+        parent.dependants[self.number] = self
+
+    def meet_dependants(self) -> list[JobRecord]:
+        """A run has succeeded. Returns the jobs that depended on it."""
+        dependants = self.dependants or {}
+        children = list(dependants.values())
+        for child in children:
+            assert child.parents is not None and child.unmet is not None
+            child.unmet.pop(self.number, None)
+            if not waits_each_run(child.options, self.options):
+                del child.parents[self.number]
+                del dependants[child.number]
+        return children
+
+    def leave_dependants(self) -> list[JobRecord]:
+        """It will never succeed again. Returns the jobs whose current run waits for that."""
+        children = (self.dependants or {}).values()
+        self.dependants = None
+        return [child for child in children if child.attempts == 0 and self.number in (child.unmet or {})]
+
+    def lost_parent(self) -> JobRecord | None:
+        """A job that its next run would wait for in vain."""
+        for parent in (self.unmet or {}).values():
+            if parent.is_over:
+                return parent
+        return None

@@ -39,29 +39,35 @@ class _VirtualRuntime(Runtime):
         # The instant at which the store next has something to do.
         self.next_wake: int | None = None
         self._turn = threading.Lock()
+        self._has_news = False
         self._claims = self.new_claims(self.wakeup.ring)
         self.engine.timing.stop_watching()
         self.engine.on_rest.append(self.wakeup.ring)
         self._claims.poller.drive(self.exchange, _AWAITED_SECONDS)
-        self._claims.store.watch(self.wakeup.ring)
+        self._claims.store.watch(self._note_news)
 
-    def exchange(self) -> bool:
-        """True if nothing is left to do at this instant."""
+    def is_settled(self) -> bool:
+        """Whether no job runs, and the store has not changed since the last exchange began."""
         with self._turn:
-            was_at_rest = self.engine.is_at_rest()
+            return self.engine.is_at_rest() and not (self._has_news or self._claims.held)
+
+    def exchange(self) -> None:
+        with self._turn:
+            self._has_news = False
             reply, _ = self._claims.exchange(Presence(self.engine.workers, _CENTURY), True, False)
             self._claims.report_stranded()
             self.next_wake = reply.next_wake
-            has_more = reply.claims or reply.changes or (reply.next_wake is not None and reply.next_wake <= reply.now)
-            is_done = was_at_rest and not (has_more or self._claims.held)
+            if reply.claims or reply.changes or (reply.next_wake is not None and reply.next_wake <= reply.now):
+                self._note_news()
         self.engine.attend()
-        if has_more:
-            self.wakeup.ring()
-        return is_done and self.engine.is_at_rest()
 
     def backlog(self) -> tuple[int | None, float | None]:
         due, age = self._claims.store.backlog()
         return due, age or 0.0
+
+    def _note_news(self) -> None:
+        self._has_news = True
+        self.wakeup.ring()
 
     def _start_claiming(self) -> None:
         pass
@@ -116,11 +122,14 @@ class JobClock(VirtualClock):
         while True:
             runtime.wakeup.wait(0)
             self._fire_until(self._now)
-            if runtime.exchange():
-                timer = self._fire_until(self._now)
-                if runtime.engine.is_at_rest() and not runtime.wakeup.wait(0):
-                    break
-            elif not runtime.wakeup.wait(_AWAITED_SECONDS * 10):
+            was_at_rest = runtime.engine.is_at_rest()
+            runtime.exchange()
+            timer = self.next_deadline()
+            if timer is not None and timer <= self._now:
+                continue
+            if was_at_rest and runtime.is_settled():
+                break
+            if not runtime.wakeup.wait(_AWAITED_SECONDS * 10):
                 if progress != runtime.engine.journal.started:
                     progress, give_up = runtime.engine.journal.started, time.monotonic() + self._patience
                 elif self._patience >= 0 and time.monotonic() > give_up:

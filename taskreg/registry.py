@@ -132,7 +132,7 @@ class TaskRegistry:
         win are asked first, and one more at each interval or no vote. A vote is yes if it is OK and
         `accept(message)` holds. `on_answer(node, message)` sees every vote, late ones too.
         """
-        return self._calls.schedule_quorum(tid, quorum, send, retry, hedge, accept, on_answer, on_completion, timeout)
+        return self._calls.schedule_quorum(tid, quorum, timeout, on_completion, send, retry, hedge, accept, on_answer)
 
     @overload
     def gather(

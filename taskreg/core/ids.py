@@ -15,6 +15,8 @@ from taskreg.common.keys import key_of, value_of
 _UNDECIDED: Final = 0
 _AS_NUMBERS: Final = 1
 _AS_BYTES: Final = 2
+_SURELY_SMALL: Final = 1 << 61
+_LARGEST_SMALL: Final[Any] = 2**64 - 1
 _SMALL_UUID: Final = object()
 _LARGE_NUMBER: Final = object()
 # mypyc looks a global up on each use, unless it is Final.
@@ -38,7 +40,8 @@ class IdKeys:
         if kind is _UUID:
             return self._number_key(tid.int)
         if kind is int:
-            return (_LARGE_NUMBER, tid) if _is_large(tid) else tid
+            number: int = tid
+            return tid if 0 <= number < _SURELY_SMALL or not _is_large(number) else (_LARGE_NUMBER, tid)
         if kind is bytes:
             return self.bytes_key(tid)
         return self._unusual_key(tid)
@@ -49,9 +52,9 @@ class IdKeys:
         return self._number_key(_from_bytes(raw))
 
     def _number_key(self, number: Any) -> object:
-        if self._form_for(_AS_NUMBERS) == _AS_BYTES:
+        if self._form != _AS_NUMBERS and self._form_for(_AS_NUMBERS) == _AS_BYTES:
             return _to_bytes(number, 16)
-        return number if _is_large(number) else (_SMALL_UUID, number)
+        return number if number > _LARGEST_SMALL else (_SMALL_UUID, number)
 
     def _form_for(self, proposal: int) -> int:
         if self._form == _UNDECIDED:

@@ -14,12 +14,12 @@ run_in: Final[Any] = Context.run
 class Origin:
     """Most calls have no context variables. Those share their loop's origin, whose `context` is None."""
 
-    __slots__ = ("context", "loop", "loop_hook")
+    __slots__ = ("context", "loop", "loop_mark")
 
-    def __init__(self, loop: Any, loop_hook: object, context: Any) -> None:
+    def __init__(self, loop: Any, loop_mark: object, context: Any) -> None:
         self.loop = loop
-        # The async generator hook that this run of the loop installed on its thread.
-        self.loop_hook = loop_hook
+        # What tells the reactor that a later call comes from the same loop.
+        self.loop_mark = loop_mark
         self.context = context
 
     def new_context(self) -> Any:

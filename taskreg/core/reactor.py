@@ -13,7 +13,7 @@ from contextvars import copy_context
 from typing import Any, Final, final
 
 from librt.threading import Lock
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 from taskreg.core.counts import Counts
 from taskreg.core.driver import Driver
@@ -26,6 +26,9 @@ from taskreg.errors import CapacityExceeded, RegistryClosed
 
 _asyncgen_hooks: Final[Any] = sys.get_asyncgen_hooks
 _copy_context: Final[Any] = copy_context
+# On Python 3.11, asking for the running loop costs a system call. So there a loop is known by the async generator
+# hook that it installs on its thread for each run.
+_ASKING_IS_SLOW: Final[bool] = sys.hexversion < 0x030C0000
 _NO_LOOP: Final = Origin(None, object(), None)
 # How many timers fire between two readings of the clock.
 _CLOCK_STRIDE: Final = 16
@@ -49,7 +52,7 @@ class Reactor:
         self._on_error = on_error
         self._last_id = 0
         # How many threads are running callbacks, or are about to.
-        self._running = 0
+        self._running: i64 = 0
         self._running_loop = driver.running_loop
         self._loop_origin = _NO_LOOP
         # Loop -> the asyncio tasks that run there for this registry. A loop holds its tasks only weakly.
@@ -139,17 +142,16 @@ class Reactor:
         return self._caller().loop
 
     def _caller(self) -> Origin:
-        # Asking asyncio inside a loop costs a system call on Python 3.11; the thread's hook tells when to ask again.
-        hooks: tuple[object, ...] = _asyncgen_hooks()
+        mark = _asyncgen_hooks()[0] if _ASKING_IS_SLOW else self._running_loop()
         known = self._loop_origin
-        if hooks[0] is known.loop_hook:
+        if mark is known.loop_mark:
             return known
         loop = self._running_loop()
         if loop is None:
             return _NO_LOOP
         self.driver.used_from(loop)
-        known = Origin(loop, hooks[0], None)
-        if hooks[0] is not None:
+        known = Origin(loop, mark, None)
+        if mark is not None:
             self._loop_origin = known
         return known
 

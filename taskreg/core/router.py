@@ -5,6 +5,8 @@ from __future__ import annotations
 
 from typing import Any, Final, final
 
+from mypy_extensions import i64
+
 from taskreg.core.timers import Entry
 from taskreg.quorum.rules import Quorum
 
@@ -22,7 +24,7 @@ class Route(Entry):
 
     __slots__ = ()
 
-    def _offer(self, key: object, message: object, sender: object, ok: bool) -> int:
+    def _offer(self, key: object, message: object, sender: object, ok: bool) -> i64:
         """Take or leave one response, and say which in flags. The lock is held."""
         raise NotImplementedError
 
@@ -45,8 +47,8 @@ class SharedRoute(Route):
 class Router:
     def __init__(self) -> None:
         self._table: dict[object, Any] = {}
-        self._shared = 0
-        self._peak = 0
+        self._shared: i64 = 0
+        self._peak: i64 = 0
         # Made by the first `node_down`, so that a program which never calls that does not pay for it.
         self._by_quorum: dict[Quorum, dict[Route, None]] | None = None
 
@@ -82,7 +84,7 @@ class Router:
 
     def shrink(self) -> None:
         """A dict never shrinks by deleting, so a burst would keep its table for good."""
-        size = len(self._table)
+        size: i64 = len(self._table)
         if size > self._peak:
             self._peak = size
         elif self._peak > _SMALL_TABLE and size * 64 < self._peak:

@@ -15,6 +15,8 @@ import _thread
 from collections import deque
 from typing import Any, Final, final
 
+from mypy_extensions import i64
+
 from taskreg.core.reactor import Reactor
 from taskreg.core.router import Route
 
@@ -266,7 +268,7 @@ class CallStack:
 class Nesting:
     def __init__(self) -> None:
         # Strands being run, by all threads. While it is one, nothing is nested, and no thread need be looked up.
-        self.active = 0
+        self.active: i64 = 0
         self._stacks: dict[int, CallStack] = {}
 
     def of_this_thread(self) -> CallStack:

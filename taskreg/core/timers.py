@@ -11,7 +11,7 @@ from __future__ import annotations
 from heapq import heapify, heappop, heappush
 from typing import Any, Final, final
 
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 NS_PER_TICK: Final = 1_000_000
 NEVER: Final = 1 << 61
@@ -106,9 +106,9 @@ def tick_after(now: int, delay: int) -> int:
 @final
 class TimerHeap:
     def __init__(self) -> None:
-        self.size = 0
+        self.size: i64 = 0
         self._unsorted = Bucket(NEVER)
-        self._added = 0
+        self._added: i64 = 0
         self._ticks: list[int] = []
         self._buckets: dict[int, Bucket] = {}
         # The bucket that is firing is looked up once.

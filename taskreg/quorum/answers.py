@@ -16,9 +16,9 @@ _METHODS: Final[Any] = (MethodType, BuiltinMethodType)
 
 
 def is_bare(message: object) -> bool:
-    """Whether its type has no attribute that could name a sender or give a verdict."""
+    """Whether its type can neither name a sender nor give a verdict."""
     kind = type(message)
-    return kind is bytes or kind is str or kind is dict or kind is int or message is None
+    return kind is bytes or kind is str or kind is int or message is None
 
 
 def is_ok(message: Any) -> bool:

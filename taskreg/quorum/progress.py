@@ -26,8 +26,8 @@ class Progress:
         self._by_node: dict[object, int] | None = None
 
     def advance(self, node: object, offset: int) -> bool:
-        position = self.quorum.positions.get(node, -1)
-        if position < 0:
+        position = self.quorum.positions.get(node)
+        if position is None:
             return False
         before = self._offsets[position]
         if offset <= before:

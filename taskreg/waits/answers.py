@@ -25,7 +25,7 @@ class Answers:
     def __init__(self, expected: int) -> None:
         # Each OK's key and sender, and its message if that counted. Room is made once for all that are expected.
         self._log: list[object] = [None] * (_FIELDS * max(1, min(expected, _MOST_RESERVED)))
-        self._size = 0
+        self._size: i64 = 0
         # A bit for the hash of each OK's mark. While each new one sets a new bit, nothing has been repeated.
         self._hashes: i64 = 0
         self._marks: set[object] | None = None
@@ -37,8 +37,9 @@ class Answers:
         if not ok:
             return self._is_new_refusal((key, sender), message)
         if self._marks is None:
+            mixed = hash(key) if sender is None else hash(key) ^ hash(sender)
             bit: i64 = 1
-            bit <<= (hash(key) ^ hash(sender)) % 61
+            bit <<= mixed & 31
             if not self._hashes & bit:
                 self._hashes |= bit
                 return True

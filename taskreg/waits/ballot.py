@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Final, TypeVar, final
 
-from mypy_extensions import u8
+from mypy_extensions import i64, u8
 
 from taskreg.core.counts import REFUSED, UNREACHABLE
 from taskreg.core.reactor import Reactor
@@ -61,7 +61,7 @@ class Ballot(Route):
         self._voted = 0
         # Node and message of every answer, late ones too, in arrival order. Made at the first.
         self._answers: list[object] | None = None
-        self._size = 0
+        self._size: i64 = 0
         # Node -> why, for each that was given up on without an answer.
         self._given_up: dict[object, object] | None = None
         self._on_closed: list[Callable[[], object]] | None = None
@@ -114,10 +114,10 @@ class Ballot(Route):
 
     # Casting votes.
 
-    def cast(self, node: object, message: object, ok: bool) -> int:
+    def cast(self, node: object, message: object, ok: bool) -> i64:
         """Take or leave an answer, and say which in the router's flags."""
-        position = self.quorum.positions.get(node, -1)
-        if position < 0:
+        position = self.quorum.positions.get(node)
+        if position is None:
             return 0
         bit = 1 << position
         if self._voted & bit:
@@ -226,7 +226,7 @@ class Ballot(Route):
 
     # As a route.
 
-    def _offer(self, key: object, message: object, sender: object, ok: bool) -> int:
+    def _offer(self, key: object, message: object, sender: object, ok: bool) -> i64:
         return NAMELESS if sender is None else self.cast(sender, message, ok)
 
     def _awaited_nodes(self) -> Quorum | None:

@@ -31,7 +31,7 @@ class RegistryCalls:
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
 
-    # mypyc parses keyword-only arguments slowly, so there are none here.
+    # mypyc parses keyword-only arguments slowly, so there are none here, and the usual ones come first.
 
     def schedule_once(
         self,
@@ -60,13 +60,13 @@ class RegistryCalls:
         self,
         tid: object,
         quorum: object,
+        timeout: object = 10.0,
+        on_completion: object = None,
         send: object = None,
         retry: object = None,
         hedge: object = None,
         accept: object = None,
         on_answer: object = None,
-        on_completion: object = None,
-        timeout: object = 10.0,
     ) -> QuorumTask[list[Any]]:
         """Wait until the named nodes have won or lost `quorum`. See `help(TaskRegistry.schedule_quorum)`."""
         reactor = self._reactor

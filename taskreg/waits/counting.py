@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from typing import Any, final
 
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 from taskreg.common.checks import require_callable
 from taskreg.common.keys import value_of
@@ -63,7 +63,7 @@ class CountingTask(Task[Any]):
             reactor.unroute(key, self)
         reactor.router.shrink()
 
-    def _offer(self, key: object, message: object, sender: object, ok: bool) -> int:
+    def _offer(self, key: object, message: object, sender: object, ok: bool) -> i64:
         answers = self._answers
         if answers is None:
             answers = self._answers = Answers(self._expected)
@@ -167,7 +167,7 @@ class ReplyTask(CountingTask):
     def _awaited_nodes(self) -> Quorum | None:
         return self._peer
 
-    def _offer(self, key: object, message: object, sender: object, ok: bool) -> int:
+    def _offer(self, key: object, message: object, sender: object, ok: bool) -> i64:
         peer = self._peer
         if peer is not None:
             if sender is not None and sender not in peer.positions:

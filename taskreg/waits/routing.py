@@ -5,6 +5,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from mypy_extensions import i64
+
 from taskreg.common.checks import attribute
 from taskreg.common.keys import key_of
 from taskreg.core.reactor import Reactor
@@ -22,8 +24,10 @@ def process_response(reactor: Reactor, tid: object, message: Any, sender: object
         if sender is None:
             sender = message.sender
         is_yes = message.ok if ok is None else bool(ok)
-    elif is_bare(message) or attribute(message, "TransactionId", None) is None:
-        if sender is None and not is_bare(message):
+    elif is_bare(message):
+        is_yes = ok is None or bool(ok)
+    elif type(message) is dict or attribute(message, "TransactionId", None) is None:
+        if sender is None and type(message) is not dict:
             sender = attribute(message, "sender", None)
         is_yes = is_ok(message) if ok is None else bool(ok)
     else:
@@ -33,8 +37,10 @@ def process_response(reactor: Reactor, tid: object, message: Any, sender: object
         if sender is None:
             sender = (message.Sender() or b"").decode()
         is_yes = bool(message.Status() == 0 if ok is None else ok)
-    if sender is not None:
-        sender = None if isinstance(sender, str) and not sender else key_of(sender, "a sender")
+    if isinstance(sender, str) and not sender:
+        sender = None
+    elif sender is not None and type(sender) is not str:
+        sender = key_of(sender, "a sender")
     outcome = route(reactor, key, message, sender, is_yes)
     if outcome & NAMELESS:
         raise TypeError("a quorum needs to know who answered: give the message a sender, or pass sender=")
@@ -54,10 +60,10 @@ def process_frame(reactor: Reactor, data: object) -> bool:
     return outcome & TAKEN != 0
 
 
-def route(reactor: Reactor, key: object, message: object, sender: object, ok: bool) -> int:
+def route(reactor: Reactor, key: object, message: object, sender: object, ok: bool) -> i64:
     """Offer a response to whatever tracks `key`, and return the router's flags."""
     sharers: list[Route] | None = None
-    outcome = 0
+    outcome: i64 = 0
     with reactor.lock:
         target = reactor.router.find(key)
         if target is None:
@@ -80,8 +86,8 @@ def route(reactor: Reactor, key: object, message: object, sender: object, ok: bo
 
 def _route_to_each(
     reactor: Reactor, targets: list[Route], key: object, message: object, sender: object, ok: bool
-) -> int:
-    combined = 0
+) -> i64:
+    combined: i64 = 0
     for target in targets:
         with reactor.lock:
             # An earlier task's callback may have ended this one.
@@ -96,7 +102,7 @@ def _route_to_each(
     return combined
 
 
-def _count_miss(reactor: Reactor, outcome: int) -> None:
+def _count_miss(reactor: Reactor, outcome: i64) -> None:
     if outcome & REPEAT:
         reactor.counts.note_duplicate()
     elif not outcome & NAMELESS:

@@ -16,7 +16,7 @@ def test_importing_starts_no_thread_and_loads_no_extra():
     assert output("""
         import sys, threading, taskreg
         taskreg.TaskRegistry()
-        extras = "flatbuffers nats psycopg pebble rich prometheus_client cronsim sqlite3 taskreg.jobs taskreg.cluster"
+        extras = "flatbuffers nats psycopg msgspec opentelemetry trio rich prometheus_client cronsim sqlite3 taskreg.jobs taskreg.cluster"
         print(threading.active_count(), [name for name in extras.split() if name in sys.modules])
     """) == ["1 []"]
 
@@ -25,7 +25,7 @@ def test_every_module_imports_without_posix_only_calls():
     assert output("""
         import asyncio, importlib, multiprocessing.context, os, pkgutil, select, signal, socket, sys, time
         # Other people's libraries choose by platform, so they are loaded before this one is disguised.
-        import nats.aio.client, pebble, prometheus_client, psycopg, rich.live
+        import nats.aio.client, opentelemetry.propagate, prometheus_client, psycopg, rich.live
         for name in "fcntl grp pty pwd resource termios tty".split():
             sys.modules[name] = None
         for module, names in {

@@ -8,10 +8,10 @@ IndexError past the end of the buffer, and serve as its bounds checks. `protocol
 
 import math
 import struct
-from typing import Final
+from typing import Final, final
 
-from librt.strings import BytesWriter, read_i32_le, read_u16_le, read_u32_le, write_u32_le
-from mypy_extensions import i64
+from librt.strings import BytesWriter, read_i32_le, read_u16_le, read_u32_le, read_u64_le, write_u32_le
+from mypy_extensions import i64, mypyc_attr
 
 from taskreg.errors import ProtocolError
 
@@ -26,6 +26,7 @@ _BULK_SIZE: Final = 1024  # a payload past this size is copied once, not through
 
 # A few names come again and again. One string for each saves making it, hashing it and keeping its copies.
 _names: Final[dict[bytes, str]] = {}
+_name_data: Final[dict[str, bytes]] = {}  # and the other way: its length, UTF-8 and terminator
 _MAX_NAMES: Final = 4096
 _MAX_NAME_SIZE: Final = 64
 
@@ -35,14 +36,30 @@ _HAS_SENT: Final = 2
 _HAS_SENDER: Final = 4
 _HAS_ACTION: Final = 8
 _HAS_TRACEPARENT: Final = 16
-_HAS_CLUSTER: Final = 32
-_HAS_RECIPIENT: Final = 64
-_HAS_TRACESTATE: Final = 128
+_HAS_CLUSTER: Final = 32  # then recipient and tracestate
 _HAS_PAYLOAD: Final = 256
 
-# ID, kind, status, sender, action, the payload's start and end, timeout_ms, traceparent; then cluster,
-# recipient, sent_us and tracestate. Compiled, such a tuple is a C struct and allocates nothing.
-Fields = tuple[bytes, i64, i64, str, str, i64, i64, i64, str, str, str, int, str]
+
+@final
+@mypyc_attr(acyclic=True, free_list_len=1)
+class Headers:
+    """Whom a request is for, when it was sent, and its trace. They are kept apart because a plain ack has none."""
+
+    __slots__ = ("cluster", "recipient", "sent_us", "traceparent", "tracestate")
+
+    def __init__(self, traceparent: str, tracestate: str, cluster: str, recipient: str, sent_us: int) -> None:
+        self.traceparent: Final = traceparent
+        self.tracestate: Final = tracestate
+        self.cluster: Final = cluster
+        self.recipient: Final = recipient
+        self.sent_us: Final = sent_us
+
+
+NO_HEADERS: Final = Headers("", "", "", "", 0)
+
+# ID, kind, status, sender, action, the payload's start and end, timeout_ms, and the rest. Compiled, such a tuple
+# is a C struct and allocates nothing.
+Fields = tuple[bytes, i64, i64, str, str, i64, i64, i64, Headers]
 
 
 def as_bytes(data: object, name: str) -> bytes:
@@ -102,7 +119,9 @@ def encode(
     present: i64 = 0
     links: i64 = 0
     size: i64 = 20  # the ID, kind and status
-    sender_utf8 = action_utf8 = traceparent_utf8 = cluster_utf8 = recipient_utf8 = tracestate_utf8 = b""
+    sender_size: i64 = 0
+    action_size: i64 = 0
+    sender_data = action_data = traceparent_utf8 = b""
     if timeout_ms:
         present |= _HAS_TIMEOUT
         size += 4
@@ -110,44 +129,40 @@ def encode(
         present |= _HAS_SENT
         size += 8
     if sender:
-        sender_utf8 = sender.encode()
+        sender_data = _name_data.get(sender) or _encode_name(sender)
+        sender_size = len(sender_data)
         present |= _HAS_SENDER
         links += 4
-        size += (len(sender_utf8) + 8) & -4
     if action:
-        action_utf8 = action.encode()
+        action_data = _name_data.get(action) or _encode_name(action)
+        action_size = len(action_data)
         present |= _HAS_ACTION
         links += 4
-        size += (len(action_utf8) + 8) & -4
     if traceparent:
         traceparent_utf8 = traceparent.encode()
+        size += (len(traceparent_utf8) + 8) & -4
         present |= _HAS_TRACEPARENT
         links += 4
-        size += (len(traceparent_utf8) + 8) & -4
-    if cluster:
-        cluster_utf8 = cluster.encode()
-        present |= _HAS_CLUSTER
-        links += 4
-        size += (len(cluster_utf8) + 8) & -4
-    if recipient:
-        recipient_utf8 = recipient.encode()
-        present |= _HAS_RECIPIENT
-        links += 4
-        size += (len(recipient_utf8) + 8) & -4
-    if tracestate:
-        tracestate_utf8 = tracestate.encode()
-        present |= _HAS_TRACESTATE
-        links += 4
-        size += (len(tracestate_utf8) + 8) & -4
+    others: list[bytes] | None = None
+    if cluster or recipient or tracestate:  # seldom: a node writes these through an `Envelope`
+        others = []
+        bit: i64 = _HAS_CLUSTER
+        for text in (cluster, recipient, tracestate):
+            if text:
+                others.append(text.encode())
+                size += (len(others[-1]) + 8) & -4
+                present |= bit
+                links += 4
+            bit <<= 1
     length: i64 = len(payload)
     if length:
+        size += (length + 7) & -4
         present |= _HAS_PAYLOAD
         links += 4
-        size += (length + 7) & -4
     start = _FRAME_STARTS[present]
     if not start:
         start = _FRAME_STARTS[present] = _start_of_frame(present)
-    size += len(start) + links
+    size += len(start) + links + sender_size + action_size
     if size > MAX_MESSAGE_SIZE:
         raise ValueError(f"a message of {size} bytes is past FlatBuffers' limit of 2 GiB")
 
@@ -157,36 +172,34 @@ def encode(
     out.write(start)
     write_numbers(out, raw_id, kind, status, timeout_ms, sent_us)
     distance = links  # from the next offset to its data
-    if sender:
-        distance = _write_link(out, distance, sender_utf8)
-    if action:
-        distance = _write_link(out, distance, action_utf8)
-    if traceparent:
-        distance = _write_link(out, distance, traceparent_utf8)
-    if cluster:
-        distance = _write_link(out, distance, cluster_utf8)
-    if recipient:
-        distance = _write_link(out, distance, recipient_utf8)
-    if tracestate:
-        distance = _write_link(out, distance, tracestate_utf8)
+    if sender_size:
+        write_u32_le(out, int(distance))
+        distance += sender_size - 4
+    if action_size:
+        write_u32_le(out, int(distance))
+        distance += action_size - 4
+    if present & _HAS_TRACEPARENT:
+        write_u32_le(out, int(distance))
+        distance += (len(traceparent_utf8) + 4) & -4
+    if others is not None:
+        for utf8 in others:
+            write_u32_le(out, int(distance))
+            distance += (len(utf8) + 4) & -4
     if length:
         write_u32_le(out, int(distance))
-    if sender:
-        _write_string(out, sender_utf8)
-    if action:
-        _write_string(out, action_utf8)
-    if traceparent:
+    if sender_size:
+        out.write(sender_data)
+    if action_size:
+        out.write(action_data)
+    if present & _HAS_TRACEPARENT:
         _write_string(out, traceparent_utf8)
-    if cluster:
-        _write_string(out, cluster_utf8)
-    if recipient:
-        _write_string(out, recipient_utf8)
-    if tracestate:
-        _write_string(out, tracestate_utf8)
-    if length:
-        write_u32_le(out, int(length))
-        return write_payload(out, payload)
-    return out.getvalue()
+    if others is not None:
+        for utf8 in others:
+            _write_string(out, utf8)
+    if not length:
+        return out.getvalue()
+    write_u32_le(out, int(length))
+    return write_payload(out, payload)
 
 
 def padding(payload_size: int) -> bytes:
@@ -221,10 +234,15 @@ def write_numbers(out: BytesWriter, raw_id: bytes, kind: int, status: int, timeo
         write_u32_le(out, sent_us >> 32)
 
 
-def _write_link(out: BytesWriter, distance: i64, utf8: bytes) -> i64:
-    """Write a string's offset, and give the distance from the next offset to the data after that string."""
-    write_u32_le(out, int(distance))
-    return distance + ((len(utf8) + 4) & -4)
+def _encode_name(name: str) -> bytes:
+    out = BytesWriter()
+    _write_string(out, name.encode())
+    data = out.getvalue()
+    if len(name) <= _MAX_NAME_SIZE:
+        if len(_name_data) >= _MAX_NAMES:
+            _name_data.clear()
+        _name_data[name] = data
+    return data
 
 
 def _write_string(out: BytesWriter, utf8: bytes) -> None:
@@ -237,7 +255,7 @@ def _write_string(out: BytesWriter, utf8: bytes) -> None:
 def read_fields(data: bytes) -> tuple[bytes, int, int, str, str, bytes, int, str]:
     """Verify a message and give its first eight fields, as `encode` takes them."""
     found = locate_fields(data)
-    return found[0], found[1], found[2], found[3], found[4], data[found[5] : found[6]], found[7], found[8]
+    return found[0], found[1], found[2], found[3], found[4], data[found[5] : found[6]], found[7], found[8].traceparent
 
 
 def locate_fields(data: bytes) -> Fields:
@@ -286,25 +304,28 @@ def locate_fields(data: bytes) -> Fields:
             raise ProtocolError("malformed message: timeout_ms is misaligned")
         timeout_ms: i64 = int(read_u32_le(data, table + at)) if at else 0
         at = int(read_u16_le(data, vtable + 18)) if vtable_size > 18 else 0
-        traceparent = _read_utf8(data, table + at).decode() if at else ""
-        if vtable_size <= 24:
-            return raw_id, kind, status, sender, action, start, end, timeout_ms, traceparent, "", "", 0, ""
-
-        at = int(read_u16_le(data, vtable + 24))
-        cluster = _read_name(data, table + at) if at else ""
-        at = int(read_u16_le(data, vtable + 26)) if vtable_size > 26 else 0
-        recipient = _read_name(data, table + at) if at else ""
-        at = int(read_u16_le(data, vtable + 28)) if vtable_size > 28 else 0
-        if at & 3:
-            raise ProtocolError("malformed message: sent_us is misaligned")
-        sent_us = int(read_u32_le(data, table + at)) | int(read_u32_le(data, table + at + 4)) << 32 if at else 0
-        at = int(read_u16_le(data, vtable + 30)) if vtable_size > 30 else 0
-        state = _read_utf8(data, table + at).decode() if at else ""
+        headers = _read_headers(data, table, vtable, vtable_size) if at or vtable_size > 24 else NO_HEADERS
     except IndexError:
         raise ProtocolError(f"malformed message: cut short, or points outside its {size} bytes") from None
     except UnicodeDecodeError:
         raise ProtocolError("malformed message: a string is not UTF-8") from None
-    return raw_id, kind, status, sender, action, start, end, timeout_ms, traceparent, cluster, recipient, sent_us, state
+    return raw_id, kind, status, sender, action, start, end, timeout_ms, headers
+
+
+def _read_headers(data: bytes, table: i64, vtable: i64, vtable_size: i64) -> Headers:
+    at: i64 = int(read_u16_le(data, vtable + 18))
+    traceparent = _read_utf8(data, table + at).decode() if at else ""
+    at = int(read_u16_le(data, vtable + 24)) if vtable_size > 24 else 0
+    cluster = _read_name(data, table + at) if at else ""
+    at = int(read_u16_le(data, vtable + 26)) if vtable_size > 26 else 0
+    recipient = _read_name(data, table + at) if at else ""
+    at = int(read_u16_le(data, vtable + 28)) if vtable_size > 28 else 0
+    if at & 3:
+        raise ProtocolError("malformed message: sent_us is misaligned")
+    sent_us = int(read_u64_le(data, table + at)) if at else 0
+    at = int(read_u16_le(data, vtable + 30)) if vtable_size > 30 else 0
+    tracestate = _read_utf8(data, table + at).decode() if at else ""
+    return Headers(traceparent, tracestate, cluster, recipient, sent_us)
 
 
 def _locate_vector(data: bytes, field: i64) -> tuple[i64, i64]:

@@ -14,7 +14,17 @@ from uuid import UUID
 from mypy_extensions import i64, mypyc_attr
 
 from taskreg.errors import ProtocolError
-from taskreg.wire.codec import MAX_SENT_US, MAX_TIMEOUT_MS, Fields, as_bytes, clamp_timeout, encode, locate_fields
+from taskreg.wire.codec import (
+    MAX_SENT_US,
+    MAX_TIMEOUT_MS,
+    NO_HEADERS,
+    Fields,
+    Headers,
+    as_bytes,
+    clamp_timeout,
+    encode,
+    locate_fields,
+)
 from taskreg.wire.payload import pack, unpack_part
 
 T = TypeVar("T")
@@ -43,6 +53,11 @@ _SHOWN_PAYLOAD_SIZE: Final = 40
 # In place of an ID: take every field from the frame given as `payload`. A compiled class has only one way
 # in, and fields that the codec has verified need no second check.
 _FROM_FRAME: Final = object()
+# The constructor's defaults. Telling them by identity is quicker than checking them.
+_RESPONSE: Final[object] = Kind.RESPONSE
+_OK: Final[object] = Status.OK
+_EMPTY: Final[object] = ""
+_ZERO: Final[object] = 0
 
 
 @final
@@ -55,22 +70,18 @@ class Message:
         "_clock",
         "_deadline_ns",
         "_end",
+        "_headers",
         "_source",
         "_start",
         "_uuid",
         "action",
-        "cluster",
         "is_response",
         "kind_code",
         "ok",
         "raw_id",
-        "recipient",
         "sender",
-        "sent_us",
         "status_code",
         "timeout_ms",
-        "traceparent",
-        "tracestate",
     )
 
     # Arguments are typed `object` and checked here, so that both builds refuse them in the same words.
@@ -96,21 +107,26 @@ class Message:
             source = payload if type(payload) is bytes else as_bytes(payload, "a frame")
             fields = locate_fields(source)
         else:
-            source = _payload(body, payload)
+            source = payload if body is None and type(payload) is bytes else _payload(body, payload)
+            headers = NO_HEADERS
+            if not (traceparent is tracestate is cluster is recipient is _EMPTY and sent_us is _ZERO):
+                headers = Headers(
+                    _text(traceparent, "traceparent"),
+                    _text(tracestate, "tracestate"),
+                    _text(cluster, "cluster"),
+                    _text(recipient, "recipient"),
+                    _sent_us(sent_us),
+                )
             fields = (
                 _id_bytes(transaction_id),
-                _code(kind, Kind),
-                _code(status, Status),
+                0 if kind is _RESPONSE else _code(kind, Kind),
+                0 if status is _OK else _code(status, Status),
                 sender if type(sender) is str else _text(sender, "sender"),
                 action if type(action) is str else _text(action, "action"),
                 0,
                 len(source),
-                _timeout(timeout_ms),
-                traceparent if type(traceparent) is str else _text(traceparent, "traceparent"),
-                cluster if type(cluster) is str else _text(cluster, "cluster"),
-                recipient if type(recipient) is str else _text(recipient, "recipient"),
-                _sent_us(sent_us),
-                tracestate if type(tracestate) is str else _text(tracestate, "tracestate"),
+                0 if timeout_ms is _ZERO else _timeout(timeout_ms),
+                headers,
             )
         self.raw_id: Final[bytes] = fields[0]
         self.kind_code: Final[i64] = fields[1]
@@ -121,11 +137,7 @@ class Message:
         self._start: Final[i64] = fields[5]
         self._end: Final[i64] = fields[6]
         self.timeout_ms: Final[int] = fields[7]
-        self.traceparent: Final[str] = fields[8]
-        self.cluster: Final[str] = fields[9]
-        self.recipient: Final[str] = fields[10]
-        self.sent_us: Final[int] = fields[11]
-        self.tracestate: Final[str] = fields[12]
+        self._headers: Final[Headers] = fields[8]
         self.is_response: Final[bool] = fields[1] == 0
         self.ok: Final[bool] = fields[2] == 0
         self._uuid: UUID | None = None
@@ -150,6 +162,31 @@ class Message:
     def status(self) -> Any:
         """A `Status`, or a plain int that a later schema defines."""
         return _STATUSES[self.status_code] if self.status_code < len(_STATUSES) else self.status_code
+
+    @property
+    def cluster(self) -> str:
+        """The cluster that a request is for; empty for any."""
+        return self._headers.cluster
+
+    @property
+    def recipient(self) -> str:
+        """The node that a request is for; empty for any."""
+        return self._headers.recipient
+
+    @property
+    def sent_us(self) -> int:
+        """The sender's monotonic clock when it wrote the frame, in microseconds; 0 if unknown."""
+        return self._headers.sent_us
+
+    @property
+    def traceparent(self) -> str:
+        """The W3C trace context of the span that sent it."""
+        return self._headers.traceparent
+
+    @property
+    def tracestate(self) -> str:
+        """The W3C trace state that goes with `traceparent`."""
+        return self._headers.tracestate
 
     @property
     def payload(self) -> bytes:
@@ -208,20 +245,21 @@ class Message:
 
     def encode(self) -> bytes:
         """This message as FlatBuffers bytes, with no size prefix."""
+        headers = self._headers
         return encode(
             self.raw_id,
             self.kind_code,
             self.status_code,
             self.sender,
             self.action,
-            self.payload,
+            self._source if self._start == 0 and self._end == len(self._source) else self.payload,
             self.timeout_ms,
-            self.traceparent,
+            headers.traceparent,
             False,
-            self.cluster,
-            self.recipient,
-            self.sent_us,
-            self.tracestate,
+            headers.cluster,
+            headers.recipient,
+            headers.sent_us,
+            headers.tracestate,
         )
 
     @staticmethod
@@ -289,6 +327,8 @@ def _payload(body: object, payload: object) -> bytes:
 
 
 def _text(value: object, name: str) -> str:
+    if type(value) is str:
+        return value
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a str, not {type(value).__name__}")
     return str.__str__(value)  # the text of a subclass, such as an enum member, as the receiver will read it

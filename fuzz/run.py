@@ -23,7 +23,8 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
 def fuzz(name, options):
     with atheris.instrument_imports(include=["taskreg"]):
-        import taskreg.wire.codec
+        import taskreg.wire.envelope
+        import taskreg.wire.values
     import targets
     from wire.cpp_peer import CppPeer, missing_tool
 

@@ -1,9 +1,13 @@
 """What is fuzzed. Each target takes any bytes, and asserts against an independent judge."""
 
+import contextlib
+import enum
 import json
 import struct
 import zlib
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 from uuid import UUID
 
 import msgpack
@@ -12,11 +16,21 @@ from wire.cpp_peer import PROTOCOL
 import taskreg.wire.payload
 from taskreg.errors import ProtocolError
 from taskreg.wire import FrameReader, Message, size_prefixed
+from taskreg.wire.envelope import Envelope
 from taskreg.wire.payload import pack, unpack
 from taskreg.wire.scan import MAX_DEPTH
 
 JUDGED_SHARE = 8  # one frame in this many goes to the C++ verifier
 FRAME_LIMIT = 40  # small, so that inputs often pass it
+LIMITS = ["deeper than", "same hash", "collide"]
+
+
+@dataclass
+class Order:
+    size: enum.Enum("Size", {"SMALL": "s"})
+    price: Decimal
+    days: frozenset[date]
+    waits: dict[UUID, tuple[time, timedelta]]
 
 
 def codec(data, cpp):
@@ -27,6 +41,10 @@ def codec(data, cpp):
     except ProtocolError:
         return
     assert Message.decode(message.encode()) == message
+    names = message.sender, message.action, message.cluster, message.recipient
+    envelope = Envelope(message.kind_code, *names, message.traceparent, message.tracestate)
+    numbers = message.raw_id, message.status_code, message.timeout_ms, message.sent_us
+    assert envelope.frame(*numbers, message.payload) == size_prefixed(message.encode())
 
 
 def payload(data):
@@ -34,12 +52,14 @@ def payload(data):
     try:
         body = unpack(data)
     except ProtocolError as error:
-        is_limit = "nests deeper" in str(error) or "same hash" in str(error)
+        is_limit = any(words in str(error) for words in LIMITS)
         assert is_limit or _msgpack_reads(data) is None, f"refused a good payload: {error}"
         return
     assert _depth(body) <= MAX_DEPTH
-    assert not data or repr(body) == _msgpack_reads(data)
-    assert repr(unpack(pack(body))) == repr(body)  # repr, since NaN equals nothing
+    assert not data or _shown(body) == _msgpack_reads(data)
+    assert _shown(unpack(pack(body))) == _shown(body)
+    with contextlib.suppress(ProtocolError):
+        assert isinstance(Message(bytes(16), payload=data).body_as(Order), Order)
 
 
 def framing(data):
@@ -68,31 +88,62 @@ def seeds(target):
     if target == "framing":
         return [b"\x00\x02\x09\x40" + b"".join(size_prefixed(bytes(size)) for size in (0, 3, 40, 41))]
     values = [1.5, -(2**40), "é" * 20, b"b", UUID(int=1), datetime(1901, 2, 3, 4, 5, 6, 7, UTC), True]
+    tagged = [Decimal("-1.50E+3"), date(2024, 2, 29), time(8, 30, 0, 1), time(1, tzinfo=UTC), timedelta(-1, 2, 3)]
     deepest = b"\x91" * MAX_DEPTH + b"\x01"
     return [
         pack(values * 3),
         pack(dict.fromkeys(values, values[:2])),
         pack(msgpack.ExtType(9, b"abc")),
+        pack(tagged),
+        pack([{*values, (1, (2,)), frozenset(tagged)}, {frozenset([1]): 2}]),
+        pack(dict.fromkeys(range(0, 400, 20))),
+        pack(Order("s", tagged[0], {tagged[1]}, {UUID(int=1): tagged[3:]})),
         deepest,
     ]
 
 
 def _msgpack_reads(data):
-    """The repr of what msgpack alone makes of these bytes, or None."""
-
-    def extension(code, content):
-        return UUID(bytes=content) if code == 2 else msgpack.ExtType(code, content)
-
+    """What msgpack and the specification alone make of these bytes, as `_shown`; or None."""
     try:
-        return repr(msgpack.unpackb(data, strict_map_key=False, timestamp=3, ext_hook=extension))
-    except (ValueError, TypeError, OverflowError):
+        return _shown(msgpack.unpackb(data, strict_map_key=False, timestamp=3, ext_hook=_extension))
+    except (ValueError, TypeError, ArithmeticError, LookupError, struct.error):
         return None
 
 
+def _extension(code, data):
+    if code != 2:
+        return msgpack.ExtType(code, data)
+    if len(data) == 16:
+        return UUID(bytes=data)
+    tag, *content = data[1:] if data[0] == 0 else data
+    content = bytes(content)
+    if tag in (1, 2):
+        members = msgpack.unpackb(content, use_list=False, timestamp=3, ext_hook=_extension)
+        if type(members) is not tuple:
+            raise ValueError
+        return (set if tag == 1 else frozenset)(members)
+    if tag == 6:
+        return timedelta(*struct.unpack(">iII", content))
+    return {3: Decimal, 4: date.fromisoformat, 5: time.fromisoformat}[tag](content.decode("ascii"))
+
+
+def _shown(body):
+    """Text that is equal for equal bodies: NaN equals nothing, and a set has no order."""
+    if isinstance(body, set | frozenset):
+        parts = sorted(map(_shown, body))
+    elif isinstance(body, dict):
+        parts = [f"{_shown(key)}: {_shown(value)}" for key, value in body.items()]
+    elif type(body) in (list, tuple):
+        parts = map(_shown, body)
+    else:
+        return repr(body)
+    return f"{type(body).__name__}({', '.join(parts)})"
+
+
 def _depth(body):
-    if not isinstance(body, list | dict):
+    if type(body) not in (list, dict, tuple, set, frozenset):
         return 0
-    return 1 + max(map(_depth, body.values() if isinstance(body, dict) else body), default=0)
+    return 1 + max(map(_depth, [*body, *body.values()] if isinstance(body, dict) else body), default=0)
 
 
 def _split_whole(stream):

@@ -14,6 +14,8 @@ from taskreg.errors import TaskregError
 COMMANDS = {
     "demo": "run quorum writes between node processes, with faults",
     "decode": "print frames as JSON",
+    "ping": "check that a node answers",
+    "call": "send one request to a node and print its reply",
     "run": "run a scheduler until SIGTERM",
     "jobs": "list, show, cancel, retry or remove durable jobs",
     "top": "watch durable jobs",

@@ -1,0 +1,37 @@
+"""`taskreg call`: one request to one node, with the reply's body printed as JSON."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from taskreg.cli import CommandError, ping
+from taskreg.cli.bodies import jsonable
+from taskreg.errors import ProtocolError
+from taskreg.wire import Message
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    ping.configure(parser, timeout=10)
+    parser.add_argument("action", metavar="ACTION", help="the handler to run")
+    parser.add_argument("body", metavar="JSON", nargs="?", default="null", help="the request's body (default: null)")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        body = json.loads(args.body)
+    except ValueError as error:
+        raise CommandError(f"the body is not JSON, in which text needs double quotes: {error}") from None
+    print(_as_text(ping.ask(args, lambda node: node.call(args.name, args.action, body, timeout=args.timeout))))
+    return 0
+
+
+def _as_text(reply: Message) -> str:
+    try:
+        body = jsonable(reply.body)
+    except ProtocolError:
+        # The handler chose a payload of its own, which is not MessagePack.
+        body = reply.payload.decode(errors="backslashreplace")
+    # Letters of any script stay as they are, and whatever could steer a terminal is escaped.
+    text = json.dumps(body, ensure_ascii=False)
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)

@@ -1,9 +1,13 @@
 import asyncio
+import gc
+import itertools
 import logging
+import random
 import signal
 import sys
 import traceback
 import uuid
+from unittest.mock import Mock
 
 import nats
 import pytest
@@ -12,6 +16,7 @@ from servers import NatsServer, free_port
 
 from taskreg import ErrorCode, Kind, Message, RetryPolicy, Status, TaskTimeout, all_of
 from taskreg.cluster import Limits, MessageTooLarge, NatsTransport, Node
+from taskreg.cluster.transports.nats.connection import Connection
 
 PERSISTENT = RetryPolicy(attempts=None, initial=0.02, maximum=0.05)
 
@@ -80,7 +85,7 @@ def test_the_brokers_payload_limit_holds_both_ways(rig):
         with pytest.raises(MessageTooLarge):
             a.call("b", "echo", bytes(2**20))
         assert (await failure(a.call("b", "large"))).task.refused["b"].status is Status.FAILED
-        for size in range(2**20 - 80, 2**20 - 100, -1):
+        for size in range(2**20 - 80, 2**20 - 200, -1):
             try:
                 task = a.call("b", "echo", payload=b"\xc6" + (size - 5).to_bytes(4) + bytes(size - 5))
             except MessageTooLarge:
@@ -125,6 +130,64 @@ def test_a_frozen_broker_is_found_out_and_holds_up_no_close(quick_ticks):
             server.process.send_signal(signal.SIGCONT)
             assert (await a.call("b", "echo", 1, retry=PERSISTENT, timeout=30)).body == 1
             assert b.stats().ok < 30
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
+def test_a_broker_that_dies_in_the_middle_of_a_write_leaves_no_stray_task():
+    with NatsServer() as server:
+        rig = Rig("nats", server.url)
+
+        @rig.run
+        async def scenario():
+            a, _ = await rig.start("ab")
+            server.process.send_signal(signal.SIGSTOP)
+            tasks = [a.call("b", "echo", bytes(10**6), timeout=600) for _ in range(30)]
+            await until(lambda: a.stats().peers["b"].queued_bytes < 30 * 10**6)
+            server.stop()
+            assert {(await failure(task)).code for task in tasks} == {ErrorCode.UNREACHABLE}
+            gc.collect()
+
+
+def test_the_private_attributes_of_nats_py_that_the_handshake_uses_are_still_there(broker):
+    async def main():
+        client = nats.NATS()
+        assert asyncio.iscoroutinefunction(getattr(client, "_read_loop", None)), changed("Client._read_loop")
+        async with await nats.connect(broker.url) as client:
+            streams = getattr(client, "_transport", None)
+            assert isinstance(getattr(streams, "_io_reader", None), asyncio.StreamReader), changed("_io_reader")
+            assert isinstance(getattr(streams, "_io_writer", None), asyncio.StreamWriter), changed("_io_writer")
+            readers = [task for task in asyncio.all_tasks() if task.get_coro().__name__ == "_read_loop"]
+            assert len(readers) == 1, changed("the task that runs Client._read_loop")
+
+    def changed(what):
+        return f"nats-py has changed {what}: mend _handshake in taskreg/cluster/transports/nats/handshake.py"
+
+    asyncio.run(main())
+
+
+def test_what_the_server_sends_means_the_same_however_it_is_chunked():
+    stream = (
+        b'INFO {"max_payload": 77}\r\nMSG a 1 back 6\r\nx\r\ny\r\n\r\n+OK\r\nMSG b 1 0\r\n\r\nMSG other 2 1\r\nz\r\n'
+        b"HMSG c 1 16 16\r\nNATS/1.0 503\r\n\r\n\r\nHMSG d 1 back 18 20\r\nNATS/1.0\r\nk: v\r\n\r\nhi\r\n"
+        b"-ERR 'Permissions Violation for Publish to \"e\"'\r\n-ERR 'Slow Consumer'\r\nMSG late 1 0\r\n\r\n"
+    )
+    messages = [(b"a", b"back", b"x\r\ny\r\n"), (b"b", b"", b""), (b"c", b"", None), (b"d", b"back", b"hi")]
+
+    async def read(cuts):
+        heard = []
+        connection = Connection(Mock(), 1000, heard.append, heard.append, list)
+        connection.subscribe(b">", lambda *message: heard.append(message))
+        for start, end in itertools.pairwise([0, *cuts, len(stream)]):
+            connection.data_received(stream[start:end])
+        assert heard == [{"max_payload": 77}, *messages, b"e"]
+        assert (connection.max_payload, connection.ended.result()) == (77, "Slow Consumer")
+
+    async def main():
+        chance, places = random.Random(0), range(1, len(stream))
+        for cuts in [[], places, *[sorted(chance.sample(places, 4)) for _ in range(200)]]:
+            await read(cuts)
+
+    asyncio.run(main())
 
 
 def test_credentials_pass_through_and_are_never_shown(caplog):

@@ -49,8 +49,8 @@ class SimClock(VirtualClock):
         self._reactors.remove(reactor)
 
     def seconds_to_next_timer(self) -> float | None:
-        deadlines = [due for reactor in self._reactors if (due := reactor.next_deadline()) is not None]
-        return (min(deadlines) - self._now) / NS_PER_SECOND if deadlines else None
+        due = self.next_deadline()
+        return None if due is None else (due - self._now) / NS_PER_SECOND
 
 
 class Process:

@@ -4,15 +4,23 @@ import asyncio
 import logging
 import uuid
 from collections import Counter
+from functools import partial
 
 import pytest
-from cluster.chaos import NAMES, SEED_GROUPS, example, storm, stormy
+from cluster.chaos import LONGEST_DELAY, NAMES, SEED_GROUPS, example, storm, stormy
 
-from taskreg import RetryPolicy, all_of, at_least, majority
+from taskreg import Message, RetryPolicy, all_of, at_least, majority
 from taskreg.cluster import Refuse
+from taskreg.testing.medium import Route
 
 QUORUMS = [majority(NAMES), all_of("a") & at_least(2, NAMES[1:]), majority(NAMES[:3]) | all_of(NAMES[3:])]
 RETRIES = [None, RetryPolicy(initial=0.02), RetryPolicy(attempts=None, initial=0.01, maximum=0.1)]
+
+
+@pytest.fixture(autouse=True)
+def only_errors(caplog):
+    """The faults cause warnings, as they should."""
+    caplog.set_level(logging.ERROR, "taskreg")
 
 
 class Workload:
@@ -22,23 +30,26 @@ class Workload:
         self.lives = Counter()
         self.runs = Counter()
         self.done = set()
+        self.starts = []
         self.endings = []
         self.requests = []
         for name, node in self.nodes.items():
             node.handler("now")(lambda request, name=name: self.finish(name, self.begin(name, request)))
-            node.handler("later")(lambda request, name=name: self.finish_later(name, self.begin(name, request)))
+            node.handler("later")(partial(self.finish_later, name))
 
     def begin(self, name, request):
         self.runs[name, self.lives[name], request.body] += 1
+        self.starts.append((name, self.lives[name], request.body, self.network.time()))
         return request.body
 
     def finish(self, name, number):
         if number >= 0 and self.network.random.random() < 0.1:
             raise Refuse("not now")
         self.done.add((name, number))
-        return number
+        return [name, number]
 
-    async def finish_later(self, name, number):
+    async def finish_later(self, name, request):
+        number = self.begin(name, request)
         await asyncio.sleep(self.network.random.uniform(0, 0.1))
         return self.finish(name, number)
 
@@ -59,31 +70,47 @@ class Workload:
             timeout=timeout,
             on_completion=lambda error, received: self.endings.append((number, self.network.time(), error)),
         )
-        self.requests.append((task, quorum, self.network.time() + timeout))
+        self.requests.append((task, quorum, self.network.time() + timeout, node.name, self.lives[node.name]))
 
     async def run(self):
         for node in self.nodes.values():
             await node.start()
         faults = asyncio.create_task(storm(self.network, 2, self.restart))
-        while not faults.done():
+        while self.network.time() < 2.5:
             node = self.nodes[self.network.random.choice(NAMES)]
             if node.running:
                 self.request(node)
             await asyncio.sleep(self.network.random.uniform(0, 0.15))
-        await faults
+        stalls = await faults
         await asyncio.sleep(1.5)
         for number, node in enumerate(self.nodes.values(), 1):
-            assert [reply.body for reply in await node.request(all_of(NAMES), "later", -number)] == [-number] * 5
-        self.check()
+            replies = await node.request(all_of(NAMES), "later", -number)
+            assert sorted(reply.body for reply in replies) == [[name, -number] for name in NAMES]
+        self.check(stalls)
 
-    def check(self):
+    def check(self, stalls):
+        def was_stalled(name, time):
+            return any(stalled == name and since - 0.001 <= time <= until for stalled, since, until in stalls)
+
         assert sorted(number for number, _, _ in self.endings) == list(range(len(self.requests)))
         for number, ended, error in self.endings:
-            task, quorum, deadline = self.requests[number]
-            assert ended <= deadline + 0.001
-            assert all(reply.body == number and (reply.sender, number) in self.done for reply in task.responses)
-            assert error or quorum.is_won_by(name for name in NAMES if (name, number) in self.done)
-        assert set(self.runs.values()) == {1}
+            task, quorum, deadline, caller, _ = self.requests[number]
+            assert ended <= deadline + 0.001 or was_stalled(caller, deadline)
+            voters = [reply.body[0] for reply in task.responses]
+            assert len(voters) == len(set(voters)), "one process was counted twice"
+            assert all(reply.body == [reply.sender, number] for reply in task.responses), "a vote of somebody else"
+            assert all((name, number) in self.done for name in voters)
+            assert error or quorum.is_won_by(voters)
+        # A receiver knows a caller's clock once it has read a frame of it without delay, and then only to within the
+        # time that this frame travelled.
+        known_clocks = set()
+        for name, life, number, started in (start for start in self.starts if start[2] >= 0):
+            _, _, deadline, *caller = self.requests[number]
+            if not was_stalled(name, started):
+                known_clocks.add((name, life, *caller))
+            if (name, life, *caller) in known_clocks:
+                assert started <= deadline + LONGEST_DELAY + 0.002, f"request {number} started late at {name}"
+        assert set(self.runs.values()) == {1}, "a handler ran twice"
         assert not any(node.registry.stats().pending for node in self.nodes.values())
 
 
@@ -95,7 +122,6 @@ def simulate(seed):
 
 @pytest.mark.parametrize("seeds", SEED_GROUPS, ids=str)
 def test_requests_end_once_in_time_and_truthfully_and_handlers_run_once(seeds, caplog):
-    caplog.set_level(logging.ERROR)
     for seed in seeds:
         simulate(seed)
     assert caplog.text == ""
@@ -104,10 +130,28 @@ def test_requests_end_once_in_time_and_truthfully_and_handlers_run_once(seeds, c
 def test_one_seed_is_one_run_and_the_faults_bite():
     first, again, *others = [simulate(seed) for seed in (1, 1, *range(2, 20))]
     assert first.endings == again.endings != others[0].endings
-    assert [task.responses for task, _, _ in first.requests] == [task.responses for task, _, _ in again.requests]
+    assert [task.responses for task, *_ in first.requests] == [task.responses for task, *_ in again.requests]
     outcomes = {error and error.name for workload in others for _, _, error in workload.endings}
     assert outcomes == {None, "TIMED_OUT", "REFUSED", "UNREACHABLE", "SHUTDOWN"}
     assert sum(node.stats().replayed for workload in others for node in workload.nodes.values()) > 100
+
+
+@pytest.mark.parametrize(
+    ("unread", "finding"), [(("sent_us",), "late|ran twice"), (("recipient", "sender"), "counted twice|somebody else")]
+)
+def test_the_checks_catch_nodes_that_do_without_the_fields_that_guard_them(monkeypatch, unread, finding):
+    def without(frame):
+        message = Message.decode(frame)
+        fields = ["kind", "status", "sender", "action", "payload", "timeout_ms", "recipient", "sent_us"]
+        kept = [field for field in fields if field not in unread or (field == "sender" and message.is_request)]
+        return Message(message.raw_id, **{field: getattr(message, field) for field in kept}).encode()
+
+    request_arrives, reply_arrives = Route._request_arrives, Route._reply_arrives
+    monkeypatch.setattr(Route, "_request_arrives", lambda self, to, frame: request_arrives(self, to, without(frame)))
+    monkeypatch.setattr(Route, "_reply_arrives", lambda self, frame: reply_arrives(self, without(frame)))
+    with pytest.raises(AssertionError, match=finding):
+        for seed in range(200):
+            simulate(seed)
 
 
 async def elect(network, member_class):

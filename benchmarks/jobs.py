@@ -18,6 +18,7 @@ from taskreg.jobs import Scheduler
 from taskreg.jobs.placement import Candidate, Request, select
 
 WORKERS = 4
+COMPILED = BUILD == "compiled" or None
 POOL = "ThreadPoolExecutor"
 
 
@@ -56,19 +57,18 @@ def apscheduler_in_memory(count=5000):
 
 def headline():
     heading("Jobs: submit to result, 4 workers")
-    compiled = BUILD == "compiled" or None
     ours, pool, apscheduler = medians(
         partial(rate, Scheduler), partial(rate, ThreadPoolExecutor), apscheduler_in_memory
     )
-    row("empty jobs", ours, pool, POOL, unit="/s", goal=compiled and 2)
-    row("empty jobs", ours, apscheduler, "APScheduler 3", unit="/s", goal=compiled and 10)
+    row("empty jobs", ours, pool, POOL, unit="/s", goal=COMPILED and 5)
+    row("empty jobs", ours, apscheduler, "APScheduler 3", unit="/s", goal=COMPILED and 10)
 
 
 def shapes():
     heading("Jobs: other shapes")
-    for in_flight in (1, 100):
+    for in_flight, goal in ((1, 1.2), (100, None)):
         rates = medians(*[partial(rate, pool, 5000, in_flight) for pool in (Scheduler, ThreadPoolExecutor)])
-        row(f"empty jobs, {in_flight} in flight", *rates, POOL, unit="/s")
+        row(f"empty jobs, {in_flight} in flight", *rates, POOL, unit="/s", goal=COMPILED and goal)
     for work, make, keywords in (
         ("priority and deadline", Scheduler, {"priority": 1, "deadline": 60}),
         ("needs", partial(Scheduler, resources={"db": 2}), {"needs": {"db": 1}}),
@@ -106,11 +106,12 @@ async def awaited_rate(kind, count=10_000):
 
 def awaited():
     heading("Jobs: awaited on uvloop, 100 in flight")
-    for work, kinds, peer in (
-        ("empty jobs, awaited", ("job", "executor"), "run_in_executor"),
-        ("empty async jobs", ("async job", "semaphore"), "tasks and Semaphore"),
+    for work, kinds, peer, goal in (
+        ("empty jobs, awaited", ("job", "executor"), "run_in_executor", None),
+        ("empty async jobs", ("async job", "semaphore"), "tasks and Semaphore", 1),
     ):
-        row(work, *medians(*[lambda kind=kind: uvloop.run(awaited_rate(kind)) for kind in kinds]), peer, unit="/s")
+        rates = medians(*[lambda kind=kind: uvloop.run(awaited_rate(kind)) for kind in kinds])
+        row(work, *rates, peer, unit="/s", goal=COMPILED and goal)
 
 
 def time_per_job(count, ranks):

@@ -31,5 +31,3 @@ class Urgency(enum.IntEnum):
 
 
 ENDINGS = (JobState.SUCCEEDED, JobState.FAILED, JobState.BLOCKED, JobState.CANCELLED)
-# For each urgency, the tenths of the time from due to deadline that are gone when it begins.
-TENTHS_GONE = (0, 5, 9, 10)

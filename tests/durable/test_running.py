@@ -150,8 +150,10 @@ def test_runs_that_come_due_while_a_scheduler_is_there_are_not_skipped(sqlite):
         jobs.handler("work")(int)
         jobs.schedule_durable("first", "work").result(PATIENCE)
         # The store is slow, so that it comes to most of them more than a second late.
-        exchange, thaw = jobs.store.exchange, threading.Event()
-        jobs.store.exchange = lambda *args: thaw.wait(PATIENCE) and exchange(*args)
+        exchange, stalled, thaw = jobs.store.exchange, threading.Event(), threading.Event()
+        jobs.store.exchange = lambda *args: (exchange(*args), stalled.set(), thaw.wait(PATIENCE))[0]
+        jobs.handler("wake")(int)
+        assert stalled.wait(PATIENCE)
         with jobs.batch():
             handles = [jobs.schedule_durable(str(n), "work", delay=0.001, misfire="skip") for n in range(count)]
         until(lambda: ((job := handles[0].stored()).seen_at - job.scheduled_for).total_seconds() > 1.1)

@@ -1,6 +1,7 @@
 """Durable jobs through a scheduler, on both stores."""
 
 import asyncio
+import functools
 import itertools
 import os
 import threading
@@ -242,24 +243,30 @@ def test_each_call_to_the_database_fails_in_turn_before_or_after_it_acts(site, m
     """Commits too. Every failure is reported, claiming resumes, and a registry's timers go on."""
     jobs, runs = site.scheduler(lease=0.2, clock_skew=0), []
     jobs.handler("work")(lambda: runs.append(current_job().id))
-    jobs.store.open()
-    connection = type(jobs.store._line.connection)
-    fuse = {"calls": -1}
+    write, fuse = jobs.store.database.write, {"calls": -1}
 
-    def faulty(method):
-        def call(*args):
-            if threading.current_thread().name == "taskreg-store":
-                fuse["calls"] -= 1
-                if fuse["calls"] == 0:
-                    if fuse["acts"]:
-                        method(*args)
-                    raise StoreUnavailable("injected")
-            return method(*args)
+    def faulty(method, *args, **keywords):
+        fuse["calls"] -= 1
+        if fuse["calls"] == 0:
+            if fuse["acts"]:
+                method(*args, **keywords)
+            raise StoreUnavailable("injected")
+        return method(*args, **keywords)
 
-        return call
+    class Faulty:
+        def __init__(self, connection):
+            self.connection = connection
 
-    for name in ("begin", "read", "write", "write_many", "commit"):
-        monkeypatch.setattr(connection, name, faulty(getattr(connection, name)))
+        def __getattr__(self, name):
+            found = getattr(self.connection, name)
+            return functools.partial(faulty, found) if callable(found) else found
+
+    def faulty_write(operation, **keywords):
+        if threading.current_thread().name != "taskreg-store":
+            return write(operation, **keywords)
+        return faulty(write, lambda connection: operation(Faulty(connection)), **keywords)
+
+    monkeypatch.setattr(jobs.store.database, "write", faulty_write)
     with jobs, TaskRegistry() as tasks:
         for number, (calls, acts) in enumerate(itertools.product(range(1, 22), (False, True)), 1):
             fuse.update(acts=acts, calls=calls)

@@ -115,8 +115,8 @@ class ThreadPool(Executor):
         if observer is not None:
             traceparent, tracestate = ("", "") if attempt.lease is None else attempt.lease.trace()
             span = attempt.span = observer.start("job", attempt.name, context, traceparent, tracestate)
-            span.set("job.id", attempt.job_id)
-            span.set("job.attempt", attempt.count)
+            span.set("taskreg.job.id", attempt.job_id)
+            span.set("taskreg.job.attempt", attempt.count)
         return context
 
     def _follow(self, attempt: Attempt, work: Work, context: Any, begun: object) -> None:

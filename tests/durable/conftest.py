@@ -1,5 +1,7 @@
 import pytest
 from durable.sites import PostgresSite, SqliteSite
+from durable.owners import Owner
+from jobs.helpers import NOON
 from servers import PostgresServer
 
 
@@ -25,3 +27,15 @@ def postgres(postgres_server):
 @pytest.fixture(params=["sqlite", "postgres"])
 def site(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def a(site):
+    """An owner on a store whose clock stands at NOON."""
+    site.freeze(NOON)
+    return Owner(site, "a")
+
+
+@pytest.fixture
+def b(site, a):
+    return Owner(site, "b")

@@ -5,66 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-from jobs.helpers import NOON, PATIENCE, until
+from durable.owners import HOUR, LEASE, Owner, ids, report_of, seconds_due
+from jobs.helpers import NOON, PATIENCE
 
 from taskreg import RetryPolicy
 from taskreg.jobs import Fenced, JobConflict, JobNotFound, JobState, Scheduler, Urgency
 from taskreg.jobs.calendars import to_datetime
-from taskreg.jobs.stores.protocol import Action, Capacity, Holder, Report
+from taskreg.jobs.stores.protocol import Action, Cause, Presence
 
-HOUR = 3600
-LEASE = 30
 RECEIPT_ACTIONS = [Action.RENEW, Action.RELEASE, Action.SUCCEED, Action.FAIL]
-
-
-class Owner:
-    """A holder with a lease of 30 s and a skew of 1 s, whose every step is the test's."""
-
-    def __init__(self, site, name, **keywords):
-        self.store = site.store(**keywords)
-        self.jobs = Scheduler(store=self.store)
-        self._holder = Holder(name, LEASE * 10**6, 10**6)
-
-    def declare(self, job_id, handler="work", **keywords):
-        return self.jobs.schedule_durable(job_id, handler, **keywords)
-
-    def ask(self, workers=1, **room):
-        return self.store.exchange(self._holder, [], Capacity(["work"], workers, **room))
-
-    def claim(self, workers=1, **room):
-        return self.ask(workers, **room).claims
-
-    def report(self, claim, action):
-        error = ("OSError: disk full", ("builtins:OSError", "builtins:Exception")) if action is Action.FAIL else ()
-        report = Report(claim, action, b"\x2a" if action is Action.SUCCEED else None, *error)
-        return self.store.exchange(self._holder, [report], Capacity()).fenced.get(claim.epoch)
-
-    def work(self, action=Action.SUCCEED, **room):
-        """Claim and finish until nothing is due. Returns the claims."""
-        done = []
-        while claims := self.claim(**room):
-            assert self.report(claims[0], action) is None
-            done += claims
-        return done
-
-
-@pytest.fixture
-def a(site):
-    site.freeze(NOON)
-    return Owner(site, "a")
-
-
-@pytest.fixture
-def b(site, a):
-    return Owner(site, "b")
-
-
-def ids(claims):
-    return [claim.id for claim in claims]
-
-
-def seconds_due(claims):
-    return [(to_datetime(claim.scheduled_for) - NOON).total_seconds() for claim in claims]
 
 
 def test_a_six_hour_delay_is_not_claimed_until_due_and_runs_once(site, a, b):
@@ -238,7 +187,7 @@ def test_a_job_that_is_edited_while_it_runs_does_not_overlap_itself(a, b, edit):
     job = a.declare("job")
     [claim] = a.claim()
     if edit == "replace":
-        b.declare("job", priority=1, replace=True)
+        b.declare("job", args=[1], replace=True)
     else:
         assert job.cancel() and not job.cancel()
         b.store.retry("job")
@@ -289,15 +238,12 @@ def test_text_stays_text(a):
     assert [(claim.id, claim.args) for claim in a.work()] == [(name, [name]) for name in names]
 
 
-def test_calls_that_share_a_commit_each_get_their_own_answer(a):
+def test_calls_at_the_same_time_each_get_their_own_answer(a):
     a.declare("taken", priority=1)
-    line = a.store._line
     with ThreadPoolExecutor(4) as pool:
-        with line.lock:
-            calls = [pool.submit(a.declare, name) for name in ("first", "taken", "second", "first")]
-            until(lambda: len(line.riders) == 4)
-        assert [type(call.exception()) for call in calls] == [type(None), JobConflict, type(None), type(None)]
-    assert sorted(ids(a.store.jobs())) == ["first", "second", "taken"] and not line.riders
+        calls = [pool.submit(a.declare, name) for name in ("first", "taken", "second", "first")]
+    assert [type(call.exception()) for call in calls] == [type(None), JobConflict, type(None), type(None)]
+    assert sorted(ids(a.store.jobs())) == ["first", "second", "taken"]
 
 
 def test_racing_owners_make_one_store_one_row_and_one_claim_each(site):
@@ -312,3 +258,195 @@ def test_racing_owners_make_one_store_one_row_and_one_claim_each(site):
     with ThreadPoolExecutor(4) as pool:
         claims = [claim for each in pool.map(race, owners) for claim in each]
     assert len(claims) == len(set(ids(claims))) == len({claim.epoch for claim in claims}) == 30
+
+
+def test_epochs_still_rise_when_the_store_has_lost_its_latest_commits(site, a):
+    """As a promoted standby or a restored backup has."""
+    a.declare("first")
+    [first] = a.work()
+    is_sqlite = site.url.startswith("sqlite")
+    site.sql("UPDATE taskreg_meta SET epoch = 0" if is_sqlite else "ALTER SEQUENCE taskreg_epochs RESTART")
+    site.advance(1)
+    a.declare("second")
+    assert first.epoch < a.claim()[0].epoch < 2**53
+
+
+def test_the_cause_of_a_failure_is_stored_and_not_read_from_its_text(a):
+    job = a.declare("job", deadline=10)
+    a.report(a.claim()[0], Action.FAIL, error="DeadlineExceeded: \0 \ud800 theirs", traceback="Traceback: here")
+    stored = job.stored()
+    assert (stored.cause, stored.urgency, stored.traceback) == (Cause.RAISED, Urgency.NORMAL, "Traceback: here")
+    assert stored.last_error == r"DeadlineExceeded: \x00 \ud800 theirs"
+
+
+def test_a_deadline_between_attempts_names_them_and_the_last_error(site, a):
+    job = a.declare("job", deadline=10, retry=RetryPolicy(None, initial=6, multiplier=1, jitter=0))
+    for seconds in (6, 4):
+        assert ids(a.work(Action.FAIL)) == ["job"]
+        site.advance(seconds)
+    assert a.claim() == [] and job.stored().cause is Cause.DEADLINE
+    assert job.stored().last_error.endswith("after 2 attempts; the last error was OSError: disk full")
+
+
+def test_an_attempt_that_timed_out_is_not_retried_while_it_still_runs(site, a):
+    a.declare("job", timeout=1, retry=RetryPolicy(initial=0))
+    [claim] = a.claim()
+    a.report(claim, Action.FAIL, is_running=True)
+    site.advance(LEASE)
+    assert a.claim() == []
+    a.report(claim, Action.RELEASE)
+    assert a.claim()[0].attempt == 2
+
+
+def test_a_schedule_that_kills_its_process_loses_one_run_which_is_listed(site, a):
+    job = a.declare("job", args=[7], every=HOUR, delay=0, on_failure="undo")
+    for _ in range(5):
+        assert ids(a.claim()) == ["job"]
+        site.advance(LEASE + 1)
+    [undo] = a.work()
+    [failed] = a.store.jobs([JobState.FAILED], handler="work")
+    assert (failed.id, failed.cause) == ("job@2030-06-03T12:00:00Z", Cause.CRASHED)
+    assert (undo.handler, undo.args, undo.briefing.failure.job_id) == ("undo", [7], failed.id)
+    assert job.stored().next_run == NOON + timedelta(hours=1)
+    a.store.retry(failed.id)
+    assert [(claim.args, *seconds_due([claim])) for claim in a.work()] == [([7], 0)]
+
+
+def test_a_run_that_a_scheduler_was_there_for_is_not_skipped_however_late(site, a, b):
+    with a.jobs.batch():
+        for number in range(2500):
+            a.declare(str(number), delay=10, misfire="skip")
+    a.declare("missed", delay=1, misfire="skip")
+    site.advance(20)
+    a.ask(0, presence=Presence(4, 15 * 10**6))
+    site.advance(5)
+    # A newcomer goes by the other's presence.
+    assert len(b.work(workers=1000)) == 2500 and a.store.get("missed").state is JobState.CANCELLED
+
+
+def test_a_schedule_after_a_schedule_needs_a_success_before_each_run(site, a):
+    a.declare("extract", every=60)
+    load = a.declare("load", every=60, after="extract")
+    for action, runs in [(Action.SUCCEED, 2), (Action.SUCCEED, 2), (Action.FAIL, 1), (Action.FAIL, 1)]:
+        site.advance(60)
+        assert ids(a.work(action)) == ["extract", "load"][:runs]
+    assert (load.state, load.stored().waiting_for) == (JobState.WAITING, ("extract",))
+    site.advance(60)
+    assert ids(a.work()) == ["extract", "load"]
+    a.store.cancel("extract")
+    assert load.state is JobState.BLOCKED
+
+
+def test_a_success_during_a_dependants_run_counts_for_its_next(site, a):
+    a.declare("extract", every=60)
+    a.declare("load", every=90, after="extract")
+    site.advance(110)
+    a.report(a.claim()[0], Action.SUCCEED)
+    [load] = a.claim()
+    site.advance(10)
+    assert ids(a.work()) == ["extract"] and a.report(load, Action.SUCCEED) is None
+    a.store.pause("extract")
+    site.advance(60)
+    assert ids(a.work()) == ["load"]
+
+
+def test_one_job_with_a_lock_runs_at_a_time_and_others_pass_it(site, a, b):
+    for name, lock in {"first": "x", "second": "x", "other": "y", "free": None}.items():
+        a.declare(name, lock=lock)
+    [first] = a.claim()
+    assert ids(b.work(workers=9)) == ["other", "free"]
+    a.store.cancel("first")
+    with pytest.raises(JobConflict, match="holds a lock"):
+        a.store.remove("first")
+    assert b.claim() == []
+    a.report(first, Action.RELEASE)
+    assert ids(b.claim()) == ["second"]
+
+
+def test_a_shared_resource_is_counted_across_owners_and_freed_by_a_crash(site, a, b):
+    for name in "12345":
+        a.declare(name, needs={"api": 1})
+    shared = {"shared": {"api": 2}}
+    [one], [_] = a.claim(1, **shared), b.claim(9, **shared)
+    assert a.claim(9, **shared) == []
+    assert ids(a.exchange([report_of(one, Action.SUCCEED)], 9, **shared).claims) == ["3"]
+    site.advance(LEASE + 1)
+    assert ids(a.claim(9, **shared)) == ["2", "3"]
+
+
+def test_a_job_too_large_for_one_process_is_left_for_another(a, b):
+    for name, amount in {"large": 8, "small": 1}.items():
+        a.declare(name, needs={"cpu": amount})
+    assert ids(a.claim(2, free={"cpu": 2}, limits={"cpu": 2})) == ["small"]
+    assert b.claim(2, free={"cpu": 7}, limits={"cpu": 8}) == []
+    assert ids(b.claim(2, free={"cpu": 8}, limits={"cpu": 8})) == ["large"]
+
+
+@pytest.mark.parametrize("schedule", [{"every": HOUR}, {"cron": "0 * * * *"}])
+def test_running_a_schedule_now_keeps_its_next_time(site, a, schedule):
+    job = a.declare("job", **schedule)
+    site.advance(60)
+    a.store.run_now("job")
+    with pytest.raises(JobConflict, match="is queued"):
+        a.store.run_now("job")
+    assert seconds_due(a.work()) == [60] and job.stored().next_run == NOON + timedelta(hours=1)
+
+
+@pytest.mark.parametrize(("misfire", "runs"), [("once", [180]), ("skip", []), ("all", [60, 120, 180])])
+def test_a_paused_job_starts_nothing_and_resumes_by_its_misfire(site, a, misfire, runs):
+    job = a.declare("job", every=60, delay=0, misfire=misfire)
+    [claim] = a.claim()
+    assert a.store.pause("job") and not a.store.pause("job")
+    assert a.report(claim, Action.SUCCEED) is None
+    site.advance(210)
+    a.declare("job", every=60, delay=0, misfire=misfire, priority=1, replace=True)
+    assert a.claim() == [] and job.stored().is_paused and a.store.backlog().due == 0
+    assert a.store.resume("job") and not a.store.resume("job")
+    assert seconds_due(a.work(presence=Presence(1, HOUR * 10**6))) == runs
+
+
+def test_the_backlog_counts_what_is_due_with_or_without_a_scheduler(site, a):
+    assert a.store.backlog() == (0, 0)
+    a.declare("later", delay=HOUR)
+    a.declare("soon", delay=10)
+    site.advance(15)
+    a.declare("now")
+    site.advance(1)
+    assert a.store.backlog() == (2, 6)
+    a.ask(0)
+    assert a.store.backlog() == (2, 6)
+
+
+def test_idle_schedulers_are_listed_until_they_leave_or_fall_silent(site, a, b):
+    for owner in (a, b):
+        owner.ask(presence=Presence(4, 0, True))
+    assert [(each.owner, each.workers) for each in a.store.schedulers()] == [("a", 4), ("b", 4)]
+    a.ask(presence=Presence(0, 0, True))
+    assert [each.owner for each in a.store.schedulers()] == ["b"]
+    site.advance(16)
+    assert a.store.schedulers() == []
+
+
+def test_an_exchange_passes_over_what_an_open_transaction_has_locked(postgres):
+    psycopg = pytest.importorskip("psycopg")
+    a = Owner(postgres, "a")
+    for name, parent in {"held": None, "parent": None, "child": "parent", "sibling": "parent"}.items():
+        a.declare(name, after=parent)
+    held, parent = a.claim(2)
+    with psycopg.connect(postgres.url) as theirs:
+        assert a.jobs.cancel("held", connection=theirs) and a.jobs.cancel("child", connection=theirs)
+        a.declare("unseen", after="parent", connection=theirs)
+        reply = a.exchange([report_of(claim, Action.SUCCEED) for claim in (held, parent)], 9)
+        assert (reply.deferred, ids(reply.claims)) == ({held.epoch}, ["sibling"])
+        theirs.rollback()
+    assert a.report(held, Action.SUCCEED) is None and ids(a.claim(9)) == ["child"]
+
+
+def test_a_parent_that_ends_while_its_dependant_is_uncommitted_is_not_missed(postgres):
+    psycopg = pytest.importorskip("psycopg")
+    a = Owner(postgres, "a")
+    a.declare("parent")
+    with psycopg.connect(postgres.url) as theirs:
+        a.declare("child", after="parent", connection=theirs)
+        assert ids(a.work()) == ["parent"]
+    assert ids(a.work()) == ["child"]

@@ -3,40 +3,26 @@
 import shutil
 import stat
 import traceback
-import uuid
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from durable.fixture_jobs import ARGUMENTS, DEFINITIONS, ORDER, STATES
+from durable.owners import Owner
 from jobs.helpers import NOON, PATIENCE
 
-from taskreg import RetryPolicy
 from taskreg.jobs import JobState, Scheduler, StoreCorrupt, StoreTooNew, StoreUnavailable, current_job, open_store
 
-# Written at NOON by format version 1. It is never made again: every later release must open this very file.
 VERSION_1 = Path(__file__).with_name("version-1.sqlite")
-ARGUMENTS = [42, "Ω", b"\xff", uuid.UUID(int=7), NOON, {1: None}]
-DEFINITIONS = {
-    "succeeded": {"args": ["done"]},
-    "failed": {"args": ["fail"]},
-    "retrying": {"args": ["fail"], "retry": RetryPolicy(2, timedelta(hours=6), maximum=86400, jitter=0, on=OSError)},
-    "running": {"args": ["claimed"]},
-    "cancelled": {"every": 60},
-    "blocked": {"after": "failed"},
-    "queued": {"args": ARGUMENTS, "kwargs": {"key": 1.5}, "priority": 5, "needs": {"db": 1}, "deadline": 86400},
-    "waiting": {"after": ["queued", "running"]},
-    "nightly": {"cron": "0 3 * * *", "tz": "Europe/Oslo", "misfire": "all"},
-    "scheduled": {"at": datetime(2040, 1, 1, tzinfo=UTC), "isolate": True},
-}
 
 
-def test_a_version_1_file_opens_whole_and_its_jobs_run(sqlite):
-    shutil.copy(VERSION_1, sqlite.path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_opens_whole_and_its_jobs_run(sqlite, version):
+    shutil.copy(VERSION_1.with_name(f"version-{version}.sqlite"), sqlite.path)
     sqlite.freeze(NOON + timedelta(hours=14))
     jobs, runs = sqlite.scheduler(resources={"db": 1}), {}
     stored = {job.id: job for job in jobs.store.jobs()}
-    odd = {"retrying": "scheduled", "nightly": "scheduled"}
-    assert {name: job.state for name, job in stored.items()} == {name: name for name in DEFINITIONS} | odd
+    assert {name: stored[name].state for name in DEFINITIONS} == STATES
     assert (stored["failed"].last_error, stored["running"].owner) == ("OSError: disk full", "old")
     # Declaring them again would be a conflict if any part read back otherwise.
     handles = {name: jobs.schedule_durable(name, "work", **keywords) for name, keywords in DEFINITIONS.items()}
@@ -52,12 +38,26 @@ def test_a_version_1_file_opens_whole_and_its_jobs_run(sqlite):
     assert min(run.fencing_epoch for _, _, run in runs.values()) > max(job.epoch for job in stored.values())
 
 
+def test_a_version_2_file_keeps_its_answers_follow_ups_and_remembered_ids(sqlite):
+    shutil.copy(VERSION_1.with_name("version-2.sqlite"), sqlite.path)
+    sqlite.freeze(NOON)
+    owner = Owner(sqlite, "new")
+    owner.jobs.process_response("answered", sender="stock")
+    for name in ("answered", "early", "refused"):
+        owner.declare(name, "ship", **ORDER)
+    owner.declare("pruned")
+    [undo] = owner.work()
+    assert undo.briefing[:2] == ({}, {"stock": "none left"}) and undo.briefing.failure.job_id == "refused"
+    assert owner.store.get("answered").state is JobState.QUEUED
+    assert owner.store.get("early").wait.responses == {"payment": "ch_2"}
+
+
 def test_a_newer_store_is_refused_by_name_even_on_an_open_connection(site):
     jobs = site.scheduler()
     jobs.schedule_durable("first", "work")
-    site.sql("UPDATE taskreg_meta SET version = 2")
+    site.sql("UPDATE taskreg_meta SET version = 3")
     for attempt in (lambda: jobs.schedule_durable("second", "work"), site.scheduler().__enter__):
-        with pytest.raises(StoreTooNew, match="format version 2") as caught:
+        with pytest.raises(StoreTooNew, match="format version 3") as caught:
             attempt()
         assert jobs.store.name in str(caught.value)
     assert site.sql("SELECT id, state FROM taskreg_jobs") == [("first", JobState.QUEUED)]
@@ -65,8 +65,8 @@ def test_a_newer_store_is_refused_by_name_even_on_an_open_connection(site):
 
 def test_a_store_that_lacks_a_table_is_refused(site):
     site.store().open()
-    site.sql("DROP TABLE taskreg_waits")
-    with pytest.raises(StoreCorrupt, match="lacks taskreg_waits"):
+    site.sql("DROP TABLE taskreg_answers")
+    with pytest.raises(StoreCorrupt, match="lacks taskreg_answers"):
         site.store().open()
 
 
@@ -93,7 +93,7 @@ def test_a_new_file_is_private_in_wal_mode_and_fully_synced(tmp_path, monkeypatc
         modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()}
         assert modes == {f"odd name?#%.db{suffix}": 0o600 for suffix in ("", "-wal", "-shm")}
     jobs.store.open()
-    assert jobs.store._line.connection.read("PRAGMA synchronous") == [(2,)]
+    assert jobs.store.database.write(lambda connection: connection.read("PRAGMA synchronous")) == [(2,)]
     jobs.store.close()
 
 

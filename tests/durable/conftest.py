@@ -1,6 +1,6 @@
 import pytest
-from durable.sites import PostgresSite, SqliteSite
 from durable.owners import Owner
+from durable.sites import PostgresSite, SqliteSite
 from jobs.helpers import NOON
 from servers import PostgresServer
 

@@ -2,10 +2,11 @@
 
 import os
 
+from jobs.helpers import NOON
+
 from taskreg.jobs import Scheduler
 from taskreg.jobs.calendars import to_datetime
 from taskreg.jobs.stores.protocol import ABSENT, Action, Capacity, Holder, Report
-from jobs.helpers import NOON
 
 FULL_SCALE = os.environ.get("TASKREG_FULL_SCALE") == "1"
 HOUR = 3600

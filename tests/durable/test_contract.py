@@ -9,8 +9,7 @@ from durable.owners import HOUR, LEASE, Owner, ids, report_of, seconds_due
 from jobs.helpers import NOON, PATIENCE
 
 from taskreg import RetryPolicy
-from taskreg.jobs import Fenced, JobConflict, JobNotFound, JobState, Scheduler, Urgency
-from taskreg.jobs.calendars import to_datetime
+from taskreg.jobs import Fenced, JobConflict, JobNotFound, JobState, Urgency
 from taskreg.jobs.stores.protocol import Action, Cause, Presence
 
 RECEIPT_ACTIONS = [Action.RENEW, Action.RELEASE, Action.SUCCEED, Action.FAIL]

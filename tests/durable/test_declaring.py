@@ -64,7 +64,10 @@ def test_an_id_is_remembered_until_it_is_removed_unless_it_was_made(site, a):
     for _ in range(2):
         site.advance(8 * DAY)
         a.work()
-    assert site.sql("SELECT id FROM taskreg_remembered") == [("given",)] and len(site.sql("SELECT 1 FROM taskreg_jobs")) == 1
+    assert (
+        site.sql("SELECT id FROM taskreg_remembered") == [("given",)]
+        and len(site.sql("SELECT 1 FROM taskreg_jobs")) == 1
+    )
     with pytest.raises(JobNotFound, match="'given' succeeded"):
         a.declare("given").stored()
     a.declare("child", after="given")

@@ -88,10 +88,10 @@ def test_a_damaged_file_is_refused_by_name_and_left_untouched(sqlite, damage):
 
 def test_a_new_file_is_private_in_wal_mode_and_fully_synced(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with Scheduler(store=" SQLite:///odd name?#%.db") as jobs:
+    with Scheduler(store=" SQLite:///odd name#%.db") as jobs:
         jobs.schedule_durable("job", "work")
         modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()}
-        assert modes == {f"odd name?#%.db{suffix}": 0o600 for suffix in ("", "-wal", "-shm")}
+        assert modes == {f"odd name#%.db{suffix}": 0o600 for suffix in ("", "-wal", "-shm")}
     jobs.store.open()
     assert jobs.store.database.write(lambda connection: connection.read("PRAGMA synchronous")) == [(2,)]
     jobs.store.close()

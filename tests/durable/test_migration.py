@@ -75,7 +75,8 @@ def release(tmp_path_factory):
         pytest.skip("this copy lacks the history that holds release 0.1")
     folder = tmp_path_factory.mktemp("release")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
+        files.extraction_filter = getattr(tarfile, "data_filter", None)
+        files.extractall(folder)
     return {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder)}}
 
 
@@ -112,7 +113,9 @@ def test_several_at_once_migrate_a_store_whole_and_reading_does_not(old):
         owners[0].declare(name, **keywords)
     assert everything(reader) == before
     [claim] = owners[0].claim(9, free={"db": 1}, limits={"db": 1})
-    assert (claim.id, claim.args) == ("queued", fixture_jobs.ARGUMENTS) and claim.epoch > max(job.epoch for job in before)
+    assert (claim.id, claim.args) == ("queued", fixture_jobs.ARGUMENTS) and claim.epoch > max(
+        job.epoch for job in before
+    )
 
 
 def test_dependencies_go_on_after_a_migration(old):

@@ -5,6 +5,7 @@ Each wait has a twin in a real registry, which gets the same votes and says how 
 
 import random
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import pytest
@@ -76,14 +77,18 @@ class History:
         elif kind == ORDER:
             if job is not None and job.state not in ENDED:
                 argument, _ = work = job.work
-            keywords = {"wait_for": QUORUMS[int(name[1])], "wait_timeout": WAIT, "on_failure": "undo", "on_late": "refund"}
+            keywords = {
+                "wait_for": QUORUMS[int(name[1])],
+                "wait_timeout": WAIT,
+                "on_failure": "undo",
+                "on_late": "refund",
+            }
             work, delay = (argument, 0), 0
         is_conflict = job and not replace and (job.work != work or (job.priority != priority and not job.is_pruned))
-        call = lambda: self.owner.declare(name, args=[argument], priority=priority, replace=replace, **keywords)  # noqa: E731
+        with pytest.raises(JobConflict) if is_conflict else nullcontext():
+            self.owner.declare(name, args=[argument], priority=priority, replace=replace, **keywords)
         if is_conflict:
-            pytest.raises(JobConflict, call)
             return
-        call()
         if job is not None and (job.work == work or kind == SCHEDULE):
             job.work, job.priority = work, priority
             return
@@ -130,11 +135,13 @@ class History:
         name = self.chance.choice(IDS)
         job = self.jobs.get(name)
         if job is None or job.is_pruned:
-            pytest.raises(JobNotFound, self.owner.store.retry, name)
+            with pytest.raises(JobNotFound):
+                self.owner.store.retry(name)
             return
         parent = self.jobs.get(ONE_OFF + name[1])
         if job.state in ("live", "succeeded") or (job.is_unmet and parent.state in ENDED and not parent.is_pruned):
-            pytest.raises(JobConflict, self.owner.store.retry, name)
+            with pytest.raises(JobConflict):
+                self.owner.store.retry(name)
             return
         self.owner.store.retry(name)
         if name[0] == ORDER and not is_won(job):
@@ -234,7 +241,9 @@ class History:
                 assert not job.has_text or without_time(text) == without_time(str(caught.value))
         if self.chance.random() < 0.3:
             self.owner.exchange()
-            stored = {job.id: job.state if job.state in ENDED else "live" for job in self.owner.store.jobs() if job.id in IDS}
+            stored = {
+                job.id: job.state if job.state in ENDED else "live" for job in self.owner.store.jobs() if job.id in IDS
+            }
             assert stored == {name: job.state for name, job in self.jobs.items() if not job.is_pruned}
 
 
@@ -243,7 +252,7 @@ def yeses(job):
 
 
 def is_won(job):
-    return job.twin.done() and job.twin.is_success
+    return job.twin.done() and not job.twin.cancelled() and job.twin.as_future().exception() is None
 
 
 def without_time(text):

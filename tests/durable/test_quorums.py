@@ -40,7 +40,9 @@ def test_a_job_runs_once_its_quorum_is_won_and_its_deadline_counts_from_then(sit
     assert claim.briefing == ({"payment": {"charge": "ch_1"}, "stock": None, "fraud": 0.1}, {}, [], None)
 
 
-@pytest.mark.parametrize("refusal", [{"body": {"ok": False, "reason": "none left"}}, {"body": "none left", "ok": False}])
+@pytest.mark.parametrize(
+    "refusal", [{"body": {"ok": False, "reason": "none left"}}, {"body": "none left", "ok": False}]
+)
 def test_a_refusal_fails_the_job_and_each_later_yes_goes_to_on_late(a, answer, refusal):
     job = a.declare("order", retry=RetryPolicy(initial=0), **ORDER)
     answer("fraud", "clean")
@@ -88,7 +90,11 @@ def test_on_failure_also_follows_a_handler_that_fails_each_time_that_it_does(a, 
         answer("payment")
         a.report(claim, Action.FAIL)
         [undo] = a.work()
-        assert (undo.id, undo.briefing.failure.code, list(undo.briefing.responses)) == (name, ErrorCode.FAILED, [*SERVICES[1:], "payment"])
+        assert (undo.id, undo.briefing.failure.code, list(undo.briefing.responses)) == (
+            name,
+            ErrorCode.FAILED,
+            [*SERVICES[1:], "payment"],
+        )
         assert undo.briefing.failure.text == "OSError: disk full"
         assert a.store.retry("order") == "its quorum stays won, with the same answers"
 
@@ -194,7 +200,9 @@ def test_a_frame_is_an_answer(a):
         return Message(key, **{"kind": Kind.RESPONSE, "sender": sender} | fields).encode()
 
     assert not a.jobs.process_frame(frame("fraud", kind=Kind.REQUEST))
-    assert a.jobs.process_frame(frame("payment", body={"charge": 1})) and a.jobs.process_frame(frame("fraud", payload=b"\xc1"))
+    assert a.jobs.process_frame(frame("payment", body={"charge": 1})) and a.jobs.process_frame(
+        frame("fraud", payload=b"\xc1")
+    )
     assert a.jobs.process_frame(frame("stock", status=Status.REFUSED))
     wait = job.stored().wait
     assert (wait.responses, wait.refused) == ({"payment": {"charge": 1}, "fraud": b"\xc1"}, {"stock": None})

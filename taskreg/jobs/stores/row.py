@@ -175,7 +175,9 @@ class Row:
             following = occurrence_after(job, self.scheduled_for, self.scheduled_for)
             return now - self.scheduled_for <= MISFIRE_GRACE and (following is None or following > now)
         if job.recurs and misfire != "all" and self.displaced is None:
-            self._plan(latest_occurrence(job, self.scheduled_for, now))
+            latest = latest_occurrence(job, self.scheduled_for, now)
+            if latest != self.scheduled_for:
+                self._plan(latest)
         return True
 
     def plan_next(self, now: int) -> bool:

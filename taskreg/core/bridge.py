@@ -125,7 +125,7 @@ class Follower(Waiter):
 
     def _begin_on(self, loop: Any, awaitable: object, eager: bool) -> None:
         if loop is None:
-            raise refusal(awaitable, "no event loop was running when it was scheduled")
+            raise refusal(awaitable, "no event loop of asyncio's was running when it was scheduled")
         self.loop = loop
         if loop is self._reactor.caller_loop():
             self.start_here(awaitable, eager)

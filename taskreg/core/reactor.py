@@ -204,11 +204,14 @@ class Reactor:
             self._caller()
             self.driver.wake()
         except BaseException:
-            # Ctrl-C, or no thread to be had. Later timers count on this wake, so the next call tries again.
-            with self.lock:
-                self._must_wake = True
-                self._needs_attention = True
+            self.wake_again()
             raise
+
+    def wake_again(self) -> None:
+        """A wake was lost to Ctrl-C or for want of a thread. Later timers count on it, so the next call repeats it."""
+        with self.lock:
+            self._must_wake = True
+            self._needs_attention = True
 
     def abandon(self, entry: Entry) -> None:
         """Shut down an entry that nobody can see any more. The collector may call this under any lock."""

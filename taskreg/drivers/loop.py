@@ -111,7 +111,7 @@ class AsyncioDriver(ThreadDriver):
         try:
             super()._start_thread()
         except RuntimeError:
-            # A running loop fires the timers without it. The thread is tried again when the loop next sets its timer.
+            # A running loop fires the timers without it. The registry's next call tries the thread again.
             if self._loop is None:
                 raise
 

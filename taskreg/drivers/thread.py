@@ -95,6 +95,7 @@ class ThreadDriver(BaseDriver):
             # Ctrl-C, or no thread to be had. If it did start, it finds that it is not wanted.
             self._dismiss(wakeup)
             wakeup.ring()
+            self._reactor.wake_again()
             raise
 
     def _dismiss(self, wakeup: Wakeup) -> None:

@@ -21,7 +21,8 @@ class Verdict(enum.Enum):
 class Votes:
     """The votes in one quorum at one moment. Nodes are given by their keys, and a str is its own key.
 
-    `refused` maps a node to its message, and `unreachable` to why it was given up on.
+    `refused` maps a node to its message, and `unreachable` to why it was given up on. `failed` has the last
+    failure of each node that was to be asked again.
     """
 
     def __init__(
@@ -31,12 +32,14 @@ class Votes:
         refused: Mapping[Any, Any],
         unreachable: Mapping[Any, Any] | None = None,
         unasked: Sequence[Any] = (),
+        failed: Mapping[Any, BaseException] | None = None,
     ) -> None:
         self.quorum = quorum
         self.agreed = agreed
         self.refused = refused
         self.unreachable = unreachable or {}
         self.unasked = unasked
+        self.failed = failed or {}
 
     def verdict(self) -> Verdict:
         quorum = self.quorum
@@ -62,7 +65,9 @@ class Votes:
             by_state.setdefault("unreachable" + explain.aside(reason), []).append(node)
         quiet = [node for node in self._silent_keys() if node not in self.unreachable]
         unasked = set(self.unasked)
-        by_state["silent"] = [node for node in quiet if node not in unasked]
+        for node in quiet:
+            if node not in unasked:
+                by_state.setdefault("silent" + explain.aside(self.failed.get(node)), []).append(node)
         by_state["not asked"] = [node for node in quiet if node in unasked]
         clauses = explain.answers(self.agreed, self.refused)
         return clauses + [clause for state, nodes in by_state.items() for clause in explain.together(nodes, state)]

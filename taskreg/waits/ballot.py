@@ -211,11 +211,11 @@ class Ballot(Route):
     def agreed(self) -> dict[object, object]:
         return self._answers_of(self._agreed)
 
-    def votes(self) -> Votes:
+    def votes(self, failed: dict[object, BaseException] | None) -> Votes:
         given_up = self._given_up or {}
         unreachable = {node: why for node, why in given_up.items() if self._is_among(node, self._unreachable)}
         unasked = self.quorum.keys_of(self.unasked)
-        return Votes(self.quorum, list(self.agreed()), self._answers_of(self._refused), unreachable, unasked)
+        return Votes(self.quorum, list(self.agreed()), self._answers_of(self._refused), unreachable, unasked, failed)
 
     def _answers_of(self, members: int) -> dict[object, object]:
         answers = self._answers or []

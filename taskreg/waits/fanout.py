@@ -88,9 +88,8 @@ class Fanout(Asker):
     def is_active(self) -> bool:
         return any(alarm.is_set() for alarm in self._resends)
 
-    def last_failure(self) -> BaseException | None:
-        failures = list(self._failures.values())
-        return failures[-1][0] if failures else None
+    def failures(self) -> dict[object, BaseException] | None:
+        return {node: failure[0] for node, failure in self._failures.copy().items()} if self._failures else None
 
     # The lock is held.
 

@@ -33,7 +33,7 @@ from taskreg.waits.ballot import UNROUTED, Ballot, VotingTask
 class Asker(Step):
     """What asks a quorum's members, as the task sees it. Run as a step, it makes the first requests.
 
-    All but `prepare`, `send_failed` and `will_ask_again` are called with the lock held, and the task's strand claimed or about to be.
+    All but `prepare`, `send_failed` and `will_ask_again` are called with the lock held.
     """
 
     def prepare(self) -> None:
@@ -60,20 +60,22 @@ class Asker(Step):
         """Whether it has a request under way, or one still to make."""
         return False
 
-    def last_failure(self) -> BaseException | None:
+    def failures(self) -> dict[object, BaseException] | None:
+        """Node -> why the latest request to it failed, for those that were to be asked again."""
         return None
 
 
 class QuorumTask(VotingTask[Outcome]):
     """A `Task` that waits for named nodes, and can also wait for those that answer after it is decided."""
 
-    __slots__ = ("_accept", "_asker", "_ballot", "_id_is_bytes", "_on_answer")
+    __slots__ = ("_accept", "_asker", "_ballot", "_failures", "_id_is_bytes", "_on_answer")
 
     def __init__(
         self, reactor: Reactor, key: object, quorum: Quorum, on_completion: object, accept: object, on_answer: object
     ) -> None:
         self._ballot = Ballot(reactor, key, quorum)
         self._asker: Asker | None = None
+        self._failures: dict[object, BaseException] | None = None
         self._accept = accept
         self._on_answer = on_answer
         self._id_is_bytes = False
@@ -246,8 +248,7 @@ class QuorumTask(VotingTask[Outcome]):
         if asker is not None:
             if asker.is_active():
                 return
-            if self._why is None:
-                self._why = asker.last_failure()
+            self._failures = asker.failures()
             self._asker = None
             self._reactor.discard(asker)
         if self._on_answer is not None and self._ballot.is_open:
@@ -272,7 +273,7 @@ class QuorumTask(VotingTask[Outcome]):
 
     def _votes(self) -> Votes:
         with self._reactor.lock:
-            return self._ballot.votes()
+            return self._ballot.votes(self._failures if self._asker is None else self._asker.failures())
 
     def _refused(self) -> dict[Any, Any]:
         return {value_of(node): message for node, message in self._votes().refused.items()}
@@ -283,12 +284,11 @@ class QuorumTask(VotingTask[Outcome]):
     def _cause(self) -> BaseException | None:
         if self._code != FAILED:
             votes = self._votes()
-            reasons: list[object] = [*votes.refused.values(), *votes.unreachable.values()]
+            reasons: list[object] = [*votes.failed.values(), *votes.refused.values(), *votes.unreachable.values()]
             for reason in reversed(reasons):
                 if isinstance(reason, BaseException):
                     return reason
-        asker = self._asker
-        return Task._cause(self) or (None if asker is None else asker.last_failure())
+        return Task._cause(self)
 
     def _account(self, elapsed: int) -> str:
         votes = self._votes()

@@ -2,6 +2,7 @@ import gc
 import tracemalloc
 import weakref
 from contextlib import contextmanager
+from fractions import Fraction
 
 import pytest
 
@@ -115,3 +116,24 @@ def test_what_the_registry_drops_may_call_the_registry(tasks, clock, ending):
     tasks.close() if ending == "close" else clock.advance(1)
     # Two of the things were made only to lend their hook to an ID.
     assert len(dropped) == 11
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_waits_do_not_pile_up_behind_an_offset_that_is_never_reached(tasks, clock, order):
+    log = tasks.watermark(majority(list("abc")))
+    log.reached(1, timeout=10**6)
+    log.reached(10**9, timeout=10**6)
+    with leaves_nothing():
+        for number in range(MANY // 2):
+            log.advance("a", number)
+            log.reached(MANY + order * number, timeout=0.001)
+            if number % 100 == 99:
+                clock.advance(0.001)
+    assert tasks.stats().pending == 2
+
+
+def test_quorums_and_ids_that_are_used_once_leave_nothing(tasks):
+    tasks.node_down("a")
+    with leaves_nothing():
+        for number in range(10_000):
+            tasks.schedule_quorum(Fraction(1, number + 2), majority([Fraction(1, number + 3), "b"])).cancel()

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from taskreg import ErrorCode, RegistryClosed, TaskRegistry
+from taskreg import ErrorCode, RegistryClosed, TaskRegistry, majority
 from taskreg.testing import VirtualClock
 
 ids = st.sampled_from(["x", "y", "z"])
@@ -47,6 +48,41 @@ class Model:
         return True
 
 
+@dataclass(eq=False)
+class Poll:
+    """A majority of `members`: a plain reply if it has an ID, and otherwise a gather."""
+
+    number: int
+    due: int
+    tids: list
+    members: str
+    calls: dict = field(default_factory=dict)
+    votes: dict = field(default_factory=dict)
+    handle: object = None
+
+    @property
+    def received(self):
+        return list(self.votes.values()).count("yes")
+
+    def verdict(self):
+        """The error that it has ended with, or False while it is pending."""
+        votes, spare = list(self.votes.values()), (len(self.members) - 1) // 2
+        if self.received > len(self.members) // 2:
+            return None
+        if len(votes) - self.received <= spare:
+            return False
+        return ErrorCode.REFUSED if votes.count("no") > spare else ErrorCode.UNREACHABLE
+
+
+@dataclass(eq=False)
+class Write:
+    number: int
+    due: int
+    offset: int
+    tids: tuple = ()
+    handle: object = None
+
+
 def count(message, current):
     current += message.ok
 
@@ -62,10 +98,17 @@ class Registry(RuleBasedStateMachine):
         self.pending = []
         self.actual, self.predicted = [], []
         self.references = []
+        self.log = self.tasks.watermark(majority(list("abc")))
+        self.offsets = dict.fromkeys("abc", 0)
 
     def end(self, model, error):
         self.pending.remove(model)
-        if model.tids:
+        if isinstance(model, Write):
+            self.predicted.append((model.number, error, sorted(self.offsets.values())[1]))
+        elif isinstance(model, Poll):
+            self.predicted.append((model.number, error, model.received))
+            assert all(call.done() for call in model.calls.values())
+        elif model.tids:
             self.predicted.append((model.number, error, model.received))
             heard = {tid for tid, _, _ in model.heard}
             assert set(model.handle.silent) == set(model.tids) - heard
@@ -73,9 +116,24 @@ class Registry(RuleBasedStateMachine):
         elif error is ErrorCode.TIMED_OUT:
             self.predicted.append(model.number)
 
-    def begin(self, delay, *details):
+    def noting(self, model):
+        number = model.number
+        return lambda error, received: self.actual.append((number, error, received))
+
+    def having(self, kind):
+        return [model for model in self.pending if isinstance(model, kind)]
+
+    def vote(self, poll, node, vote):
+        if node not in poll.members or node in poll.votes:
+            return False
+        poll.votes[node] = vote
+        if poll.verdict() is not False:
+            self.end(poll, poll.verdict())
+        return True
+
+    def begin(self, delay, *details, kind=Model):
         self.made += 1
-        self.pending.append(Model(self.made, self.now + delay, *details))
+        self.pending.append(kind(self.made, self.now + delay, *details))
         return self.pending[-1]
 
     @rule(
@@ -87,11 +145,7 @@ class Registry(RuleBasedStateMachine):
     )
     def schedule(self, tids, expected, counts_itself, repeats, timeout):
         model = self.begin(timeout, tids, expected, counts_itself, repeats)
-        number = model.number
-
-        def on_completion(error, received):
-            self.actual.append((number, error, received))
-
+        on_completion = self.noting(model)
         on_response = count if counts_itself else None
         model.handle = self.tasks.schedule_once(
             tids, expected, None, on_response, on_completion, timeout / 1000, repeats=repeats
@@ -99,6 +153,56 @@ class Registry(RuleBasedStateMachine):
         self.references += [weakref.ref(model.handle), weakref.ref(on_completion)]
         if expected == 0:
             self.end(model, None)
+
+    @rule(tid=ids, timeout=milliseconds)
+    def expect(self, tid, timeout):
+        poll = self.begin(timeout, [tid], "a", kind=Poll)
+        poll.handle = self.tasks.expect(tid, peer="a", on_completion=self.noting(poll), timeout=timeout / 1000)
+        self.references.append(weakref.ref(poll.handle))
+
+    @rule(timeout=milliseconds)
+    def gather(self, timeout):
+        poll = self.begin(timeout, [], "abc", {node: Future() for node in "abc"}, kind=Poll)
+        options = {"on_completion": self.noting(poll), "timeout": timeout / 1000, "stragglers": "cancel"}
+        poll.handle = self.tasks.gather(majority(list("abc")), poll.calls.get, **options)
+        self.references.append(weakref.ref(poll.handle))
+
+    @rule(node=st.sampled_from("abc"), vote=st.sampled_from(["yes", "yes", "no", "lost"]))
+    def return_from_calls(self, node, vote):
+        for poll in self.having(Poll):
+            if poll.calls and not (call := poll.calls[node]).done():
+                call.set_exception(OSError()) if vote == "lost" else call.set_result({"ok": vote == "yes"})
+                self.vote(poll, node, vote)
+
+    @rule(node=st.sampled_from("abc"))
+    def node_down(self, node):
+        before = len(self.actual)
+        self.tasks.node_down(node)
+        # The order among quorums of different rules is not promised.
+        self.actual[before:] = sorted(self.actual[before:], key=lambda ending: ending[0])
+        for poll in self.having(Poll):
+            self.vote(poll, node, "lost")
+
+    @rule(ahead=st.integers(1, 3), timeout=milliseconds)
+    def write(self, ahead, timeout):
+        write = self.begin(timeout, self.log.value + ahead, kind=Write)
+        write.handle = self.log.reached(write.offset, on_completion=self.noting(write), timeout=timeout / 1000)
+        self.references.append(weakref.ref(write.handle))
+
+    @rule(node=st.sampled_from("abc"), step=st.integers(1, 3))
+    def acknowledge(self, node, step):
+        self.offsets[node] += step
+        assert self.log.advance(node, self.offsets[node])
+        for write in sorted(self.having(Write), key=lambda write: write.offset):
+            if write.offset <= sorted(self.offsets.values())[1]:
+                self.end(write, None)
+
+    @rule(tid=ids)
+    def cancel_by_id(self, tid):
+        tracking = [model for model in self.pending if tid in model.tids]
+        assert self.tasks.cancel(tid) == len(tracking)
+        for model in tracking:
+            self.end(model, ErrorCode.CANCELLED)
 
     @rule(delay=milliseconds)
     def delay(self, delay):
@@ -111,11 +215,15 @@ class Registry(RuleBasedStateMachine):
         for _ in range(times):
             reply = Reply(sender, ok)
             self.references.append(weakref.ref(reply))
-            takers = [model for model in self.pending if model.takes(tid, sender, ok)]
-            assert self.tasks.process_response(tid, reply) == bool(takers)
-            for model in takers:
-                if model.received >= model.expected:
-                    self.end(model, None)
+            was_taken, takers = self.tasks.process_response(tid, reply), 0
+            for model in [model for model in self.pending if tid in model.tids]:
+                if isinstance(model, Poll):
+                    takers += self.vote(model, sender or "a", "yes" if ok else "no")
+                elif model.takes(tid, sender, ok):
+                    takers += 1
+                    if model.received >= model.expected:
+                        self.end(model, None)
+            assert was_taken == bool(takers)
 
     @precondition(lambda self: self.pending)
     @rule(pick=st.integers(0, 99))
@@ -146,6 +254,8 @@ class Registry(RuleBasedStateMachine):
     def agrees_with_the_model(self):
         assert self.actual == self.predicted
         assert (self.tasks.stats().pending, self.errors) == (len(self.pending), [])
+        waits = [model.handle.id for model in self.pending if model.tids or not isinstance(model, Model)]
+        assert [each.id for each in self.tasks.snapshot()] == waits
 
     def teardown(self):
         self.advance(30)
@@ -158,4 +268,4 @@ class Registry(RuleBasedStateMachine):
 
 
 TestRegistry = Registry.TestCase
-TestRegistry.settings = settings(max_examples=150, stateful_step_count=40)
+TestRegistry.settings = settings(max_examples=200, stateful_step_count=40)

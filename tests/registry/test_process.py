@@ -16,7 +16,8 @@ def test_importing_starts_no_thread_and_loads_no_extra():
     assert output("""
         import sys, threading, taskreg
         taskreg.TaskRegistry()
-        extras = "flatbuffers nats psycopg msgspec opentelemetry trio rich prometheus_client cronsim sqlite3 taskreg.jobs taskreg.cluster"
+        extras = "flatbuffers nats psycopg msgspec opentelemetry trio rich prometheus_client cronsim sqlite3"
+        extras += " taskreg.jobs taskreg.cluster"
         print(threading.active_count(), [name for name in extras.split() if name in sys.modules])
     """) == ["1 []"]
 
@@ -81,3 +82,62 @@ def test_a_forked_child_finds_the_registry_empty_and_usable():
         tasks.process_response("x", None)
     """)
     assert len(set(lines[:-1])) == 11 and lines[-1] == "ended None"
+
+
+@pytest.mark.parametrize("on_loop", [False, True])
+@pytest.mark.parametrize("first", ["tasks.expect('x', timeout=0.001)", "tasks.schedule_delayed(0.001, int)"])
+@pytest.mark.parametrize("trouble", ["no thread", "Ctrl-C before", "Ctrl-C after"])
+def test_timeouts_fire_after_the_timer_thread_failed_to_start(trouble, first, on_loop):
+    assert output(f"""
+        import asyncio, threading, taskreg
+        tasks, start = taskreg.TaskRegistry(), threading.Thread.start
+
+        def troubled(thread):
+            threading.Thread.start = start
+            if {trouble!r} == "no thread":
+                raise RuntimeError("can't start new thread")
+            if {trouble!r} == "Ctrl-C after":
+                start(thread)
+            raise KeyboardInterrupt
+
+        async def set_the_first_timer():
+            threading.Thread.start = troubled
+            try:
+                {first}
+            except (RuntimeError, KeyboardInterrupt):
+                assert tasks.stats().pending == 0
+
+        if {on_loop}:
+            asyncio.run(set_the_first_timer())
+        else:
+            next(set_the_first_timer().__await__(), None)
+        print(tasks.collect("y", 0.01).result(30), tasks.join(30))
+    """) == ["[] True"]
+
+
+@pytest.mark.parametrize("before_patching", ["pass", "tasks = taskreg.TaskRegistry()", "tasks = used()"])
+def test_gevent_may_patch_after_the_import(before_patching):
+    assert output(f"""
+        import taskreg
+        tasks = None
+
+        def used():
+            tasks = taskreg.TaskRegistry()
+            tasks.collect("warm", 0.001).result()
+            return tasks
+
+        {before_patching}
+        from gevent import monkey
+        monkey.patch_all()
+        import gevent
+        tasks = tasks or taskreg.TaskRegistry()
+
+        def request(number):
+            task = tasks.schedule_quorum(number, taskreg.majority("a"), send=lambda node: gevent.sleep(0), timeout=60)
+            gevent.spawn(tasks.process_response, number, number, sender="a")
+            return task.result() + tasks.collect("nobody", 0.001).result()
+
+        greenlets = [gevent.spawn(request, number) for number in range(50)]
+        results = [greenlet.get(timeout=30) for greenlet in greenlets]
+        print(results == [[number] for number in range(50)], tasks.join(30))
+    """) == ["True True"]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskreg import ErrorCode, RetryBudget, RetryPolicy, TaskError, TaskTimeout
+from taskreg import ErrorCode, RetryBudget, RetryPolicy, TaskError, TaskTimeout, all_of
 
 DOUBLING = RetryPolicy(attempts=4, initial=1, jitter=0)
 
@@ -135,3 +135,76 @@ def test_jitter_spreads_waits_at_the_maximum_too():
 def test_a_bad_policy_names_its_field(keywords):
     with pytest.raises((TypeError, ValueError), match=next(iter(keywords))):
         RetryPolicy(**keywords)
+
+
+def test_the_default_maximum_is_never_below_initial():
+    assert RetryPolicy(attempts=10, initial=300, jitter=0).delay(5) == 300
+    assert RetryPolicy(initial=1).maximum == 30
+    with pytest.raises(ValueError, match="maximum"):
+        RetryPolicy(initial=300, maximum=30)
+
+
+def attempt_times(tasks, clock, policy, seconds=100):
+    times = []
+
+    def attempt():
+        times.append(clock.time())
+        raise OSError(len(times))
+
+    task = tasks.schedule_retry(attempt, policy)
+    clock.advance(seconds)
+    assert task.error is ErrorCode.FAILED
+    return times
+
+
+@pytest.mark.parametrize(
+    ("answers", "times"),
+    [
+        ([True, False], [0, 1]),
+        ([None], [0]),
+        ([40, 0.5, timedelta(seconds=3), False], [0, 40, 41, 44]),
+        ([0, False], [0, 1]),
+    ],
+)
+def test_a_predicate_chooses_what_is_retried_and_may_set_the_least_wait(tasks, clock, answers, times):
+    policy = RetryPolicy(None, 1, 1, jitter=0, on=lambda error: answers[error.args[0] - 1])
+    assert attempt_times(tasks, clock, policy) == times
+
+
+@pytest.mark.parametrize(
+    ("on", "reported"), [(lambda error: error.missing, AttributeError), (str, None), (lambda error: "5", TypeError)]
+)
+def test_a_predicate_that_goes_wrong_is_reported_and_retries_nothing(tasks, clock, errors, on, reported):
+    if reported is None:
+        with pytest.raises(TypeError, match="on must be"):
+            RetryPolicy(on=on)
+    else:
+        assert attempt_times(tasks, clock, RetryPolicy(on=on)) == [0] and isinstance(errors.pop(), reported)
+
+
+def test_a_send_is_not_repeated_before_its_failure_allows(tasks, clock):
+    sent = []
+
+    def send(node):
+        sent.append((clock.time(), node))
+        if node == "a":
+            raise OSError
+
+    tasks.schedule_quorum("x", all_of(["a", "b"]), send=send, retry=RetryPolicy(2, 1, jitter=0, on=lambda error: 5))
+    clock.advance(9)
+    assert sent[2:] == [(1, "b"), (5, "a")]
+
+
+def test_a_budget_refills_with_the_registrys_time(tasks, clock):
+    budget = RetryBudget(ratio=0, burst=2, per_second=0.1)
+    policy = RetryPolicy(None, 0, budget=budget)
+    assert len(attempt_times(tasks, clock, policy, 5)) == 3
+    assert budget.available == pytest.approx(0.5)
+    clock.advance(3600)
+    assert budget.available == 2
+
+
+def test_with_no_burst_each_retry_must_be_earned(tasks, clock):
+    policy = RetryPolicy(None, 0, budget=RetryBudget(ratio=0.5, burst=0))
+    assert policy.budget.available == 0
+    assert [len(attempt_times(tasks, clock, policy)) for _ in range(4)] == [1, 2, 1, 2]

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -232,3 +233,60 @@ def test_a_sleep_ends_though_its_timeout_passes_as_it_begins():
     sleeper.start()
     sleeper.join(60)
     assert heard == [(True, False)] * 50_000
+
+
+def test_threads_that_advance_wait_and_reconfigure_end_each_wait_truthfully(tasks, race):
+    quorum, ended = majority(list("abc")), []
+    log = tasks.watermark(quorum)
+
+    def acks(node):
+        return lambda: [log.advance(node, offset) for offset in range(1, 3001)]
+
+    def note(offset):
+        return lambda error, value: ended.append((offset, error, offset <= value <= sorted(log.offsets.values())[1]))
+
+    def wait():
+        for offset in range(1, 3001):
+            log.reached(offset, on_completion=note(offset), timeout=3600)
+            if offset % 50 == 0:
+                log.reconfigure(quorum)
+
+    race(acks("a"), acks("b"), wait)
+    assert sorted(ended) == [(offset, None, True) for offset in range(1, 3001)]
+
+
+@pytest.mark.parametrize("stragglers", ["finish", "cancel"])
+def test_gathers_and_replies_that_race_with_timeouts_and_cancels_each_end_once(tasks, race, stragglers):
+    ended, futures = Counter(), []
+
+    def call(node):
+        futures.append(concurrent.futures.Future())
+        return futures[-1]
+
+    def schedule():
+        for tid in range(600):
+            yield tasks.gather(majority(list("abc")), call, hedge=0.001, timeout=0.003, stragglers=stragglers), 2
+            yield tasks.expect(tid, peer="a", timeout=0.003), 1
+
+    def meddle(seed):
+        chance = random.Random(seed)
+        while tasks.stats().pending or len(futures) < 1200:
+            future, tid = futures[-chance.randint(1, 3)] if len(futures) > 3 else None, len(futures) // 2
+            with suppress(concurrent.futures.InvalidStateError):
+                future and future.set_result({"ok": chance.random() < 0.8})
+            chance.choice([tasks.cancel, lambda tid: tasks.process_response(tid, 1), lambda _: tasks.snapshot(1)])(tid)
+            if chance.random() < 0.05:
+                tasks.node_down("a")
+
+    def watch():
+        made = list(schedule())
+        for task, _ in made:
+            task.add_done_callback(lambda task: ended.update([task.id]))
+        return made
+
+    made, *_ = race(watch, lambda: meddle(1), lambda: meddle(2))
+    assert tasks.join(60) and ended == Counter(task.id for task, _ in made)
+    assert all((task.error is None) == (task.received == needed) for task, needed in made)
+    for task, _ in made[::2]:
+        task.wait_settled(60)
+    assert tasks.join(60) and all(future.done() for future in futures)

@@ -1,19 +1,20 @@
 """Durable jobs from schedule to receipt, every commit synced. `durable.py [SECTION...]`.
 
-Each contestant schedules jobs one call at a time while its four workers run them, all in this process.
+From schedule to receipt, each contestant schedules jobs one call at a time while its four workers run them, all in this
+process. Storing and draining time the two halves apart.
 """
 
 import asyncio
 import itertools
-import logging
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 
-import procrastinate
+import asyncpg
+import pgqueuer
 import uvloop
 from apscheduler.executors.pool import ThreadPoolExecutor as ApschedulerPool
 from apscheduler.jobstores.sqlalchemy import SQLAlchemyJobStore
@@ -27,6 +28,7 @@ from taskreg.jobs.stores.protocol import Action, Capacity, Holder, Report
 
 PostgresServer = shared("servers").PostgresServer
 COUNT = 2000
+BACKLOG = 6000
 ROUNDS = 5
 GOAL = BUILD == "compiled" or None
 
@@ -45,6 +47,10 @@ def count_down():
         Countdown.finished.set()
 
 
+async def count_down_async(job=None):
+    count_down()
+
+
 @contextmanager
 def sqlite_files():
     """Beside the benchmarks, because the temporary folder may be in memory."""
@@ -58,22 +64,21 @@ def our_rate(url, count=COUNT, batch=1):
     with Scheduler(WORKERS, store=url) as jobs:
         jobs.handler("job")(count_down)
         with Stopwatch(count) as watch:
-            if batch == 1:
-                for number in range(count):
-                    jobs.schedule_durable(str(number), "job")
-            else:
-                declare(jobs, count, batch)
+            declare(jobs, count, batch)
             finished.wait()
             while jobs.stats().succeeded < count:
                 time.sleep(0.0005)
     return 1e6 / watch.each
 
 
-def declare(jobs, count, batch):
+def declare(jobs, count, batch, prefix=""):
     for first in range(0, count, batch):
+        if batch == 1:
+            jobs.schedule_durable(f"{prefix}{first}", "job")
+            continue
         with jobs.batch():
             for number in range(first, first + batch):
-                jobs.schedule_durable(str(number), "job")
+                jobs.schedule_durable(f"{prefix}{number}", "job")
 
 
 def huey_rate(path):
@@ -109,24 +114,67 @@ def apscheduler_on_sqlite(path, count=300):
     return apscheduler_rate(scheduler, count_down, count, Countdown.reset(count))
 
 
-async def procrastinate_rate(url):
-    logging.getLogger("procrastinate").setLevel(logging.ERROR)
-    app, finished = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=url)), Countdown.reset(COUNT)
+@asynccontextmanager
+async def pgqueuer_on(url):
+    """Its tables are logged and its commits synced, as it installs them by default."""
+    connection = await asyncpg.connect(url)
+    try:
+        queries = pgqueuer.Queries(pgqueuer.AsyncpgDriver(connection))
+        await queries.install()
+        yield queries
+    finally:
+        await connection.close()
 
-    @app.task(name="job")
-    async def job():
-        count_down()
 
-    async with app.open_async():
-        await app.schema_manager.apply_schema_async()
-        worker = asyncio.create_task(app.run_worker_async(concurrency=WORKERS, install_signal_handlers=False))
-        await asyncio.sleep(0.2)
-        with Stopwatch(COUNT) as watch:
-            for _ in range(COUNT):
-                await job.defer_async()
+async def enqueue(queries, count, batch):
+    for _ in range(0, count, batch):
+        if batch == 1:
+            await queries.enqueue("job", None)
+        else:
+            await queries.enqueue(["job"] * batch, [None] * batch, [0] * batch)
+
+
+async def pgqueuer_storing(url, count, batch):
+    async with pgqueuer_on(url) as queries:
+        await enqueue(queries, 10 * batch, batch)
+        with Stopwatch(count) as watch:
+            await enqueue(queries, count, batch)
+    return 1e6 / watch.each
+
+
+def our_storing(url, count, batch):
+    jobs = Scheduler(store=url)
+    declare(jobs, 10 * batch, batch, "warm ")
+    with Stopwatch(count) as watch:
+        declare(jobs, count, batch)
+    jobs.store.close()
+    return 1e6 / watch.each
+
+
+async def pgqueuer_draining(url, at_once):
+    """It wants room for two of its batches, and the largest batch is its fastest. The time ends at its last job."""
+    async with pgqueuer_on(url) as queries:
+        await enqueue(queries, BACKLOG, 1000)
+        manager, finished = pgqueuer.QueueManager(queries), Countdown.reset(BACKLOG)
+        manager.entrypoint("job")(count_down_async)
+        with Stopwatch(BACKLOG) as watch:
+            worker = asyncio.create_task(manager.run(batch_size=at_once // 2, max_concurrent_tasks=at_once))
             await asyncio.to_thread(finished.wait)
-        worker.cancel()
-        await asyncio.wait([worker])
+        manager.shutdown.set()
+        await worker
+    return 1e6 / watch.each
+
+
+async def our_draining(url, at_once):
+    jobs, finished = Scheduler(at_once, store=url), Countdown.reset(BACKLOG)
+    jobs.handler("job")(count_down_async)
+    declare(jobs, BACKLOG, 1000)
+    with Stopwatch(BACKLOG) as watch:
+        await jobs.__aenter__()
+        await asyncio.to_thread(finished.wait)
+        while jobs.stats().succeeded < BACKLOG:
+            await asyncio.sleep(0.001)
+    await jobs.shutdown_async()
     return 1e6 / watch.each
 
 
@@ -140,22 +188,34 @@ def sqlite():
             lambda: apscheduler_on_sqlite(new()),
             rounds=ROUNDS,
         )
-    row("durable jobs, SQLite", ours, huey, "huey", unit="/s", goal=GOAL and 2)
+    row("durable jobs, SQLite", ours, huey, "huey", unit="/s", goal=GOAL and 3)
     row("durable jobs, SQLite", ours, apscheduler, "APScheduler 3", unit="/s", goal=GOAL and 10)
     row("durable jobs, SQLite, in batches of 100", batched, huey, "huey", unit="/s")
 
 
-def postgres():
-    heading("Schedule to receipt on PostgreSQL")
+def storing():
+    heading("Storing jobs on PostgreSQL")
     with PostgresServer() as server:
-        ours, batched, peer = medians(
-            lambda: our_rate(server.new_database()),
-            lambda: our_rate(server.new_database(), batch=100),
-            lambda: uvloop.run(procrastinate_rate(server.new_database())),
-            rounds=3,
-        )
-    row("durable jobs, PostgreSQL", ours, peer, "procrastinate", unit="/s", goal=GOAL and 2)
-    row("durable jobs, PostgreSQL, in batches of 100", batched, peer, "procrastinate", unit="/s")
+        for work, count, batch, goal in (("one at a time", 1500, 1, 2), ("in batches of 100", 20_000, 100, 1.2)):
+            ours, peer = medians(
+                lambda count=count, batch=batch: our_storing(server.new_database(), count, batch),
+                lambda count=count, batch=batch: uvloop.run(pgqueuer_storing(server.new_database(), count, batch)),
+                rounds=3,
+            )
+            row(f"storing {work}", ours, peer, "pgqueuer", unit="/s", goal=GOAL and goal)
+
+
+def draining():
+    heading("Draining a backlog on PostgreSQL")
+    with PostgresServer() as server:
+        for at_once in (20, 200):
+            ours, peer = medians(
+                lambda at_once=at_once: uvloop.run(our_draining(server.new_database(), at_once)),
+                lambda at_once=at_once: uvloop.run(pgqueuer_draining(server.new_database(), at_once)),
+                rounds=3,
+            )
+            row(f"draining, {at_once} async jobs at once", ours, peer, "pgqueuer", unit="/s", goal=GOAL and 2)
+        figure("schedule to receipt, four threads", *medians(lambda: our_rate(server.new_database()), rounds=3), "/s")
 
 
 def time_per_claim(store, count=100):
@@ -203,4 +263,4 @@ def latency():
 
 
 if __name__ == "__main__":
-    run_sections(sqlite, postgres, latency, scale)
+    run_sections(sqlite, storing, draining, latency, scale)

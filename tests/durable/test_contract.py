@@ -154,6 +154,9 @@ def test_removing_a_job_blocks_those_that_wait_for_it(a):
     assert child.state is JobState.BLOCKED and "was removed" in child.stored().last_error
     with pytest.raises(JobNotFound):
         a.store.get("parent")
+    a.declare("parent")
+    a.store.retry("child")
+    assert ids(a.work()) == ["parent", "child"]
 
 
 def test_a_batch_is_all_or_nothing(a):

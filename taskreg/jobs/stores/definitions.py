@@ -128,6 +128,8 @@ class Declaration:
                 new.append(self._create(transaction, job))
         if reused := [row.id for row in new if row.id in self._remembered]:
             retention.forget(transaction, reused)
+            # What a cancelled job had blocked comes back to life with it.
+            transaction.moved += reused
         if new:
             transaction.insert(new)
         self._write_links(transaction, replaced)
@@ -183,7 +185,7 @@ class Declaration:
             if is_other_time and not starts_anew:
                 row.displaced = row.options.job.first_run(now)
         else:
-            starts_anew = is_other_work
+            starts_anew = is_other_time if stays_cancelled else is_other_work
         obstacle = None
         if starts_anew or ("after" in differences and row.state != SUCCEEDED):
             obstacle = self._relink(transaction, row, job.after, [] if starts_anew else old_parents)
@@ -196,6 +198,7 @@ class Declaration:
             _apply_options(row, differences, now)
             if row.state == BLOCKED and "after" in differences and obstacle is None:
                 row.restart(now)
+                dependencies.check_later(transaction, [row.id])
         if stays_cancelled:
             row.end(CANCELLED, transaction.prune_at)
         elif obstacle is not None and row.state not in ENDED:

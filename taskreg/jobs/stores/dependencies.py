@@ -69,8 +69,9 @@ def settle(transaction: Transaction) -> bool:
 
 
 def check_later(transaction: Transaction, children: Collection[str]) -> None:
-    """For jobs that were declared without a lock on their parents, which may have ended meanwhile."""
+    """For jobs whose parents may not know of them: they were not locked, or were removed and declared anew."""
     transaction.send(_NOTIFY + "child {among}", transaction.among(children))
+    transaction.wake_by(transaction.now)
 
 
 def obstacle(transaction: Transaction, child: Row) -> str | None:
@@ -219,6 +220,8 @@ def _revive(transaction: Transaction, child: Row, has_others: bool) -> None:
     if child.state == BLOCKED and not (has_others and obstacle(transaction, child)):
         child.restart(transaction.now)
         transaction.save_moved(child)
+        if has_others:
+            check_later(transaction, [child.id])
 
 
 def _column(rows: Iterable[tuple[object, ...]], position: int) -> list[object]:

@@ -25,6 +25,7 @@ def retry(transaction: Transaction, job_id: str) -> str:
         dependencies.drop_removed_parents(transaction, row)
         if obstacle := dependencies.obstacle(transaction, row):
             raise JobConflict(f"job {job_id!r} cannot be retried: {obstacle}")
+        dependencies.check_later(transaction, [job_id])
     fate_of_votes = answers.reopen(transaction, row)
     row.restart(transaction.now)
     transaction.save_moved(row)

@@ -81,9 +81,10 @@ def shapes():
     row("isolated jobs", *rates, "ProcessPoolExecutor", unit="/s")
 
 
-async def awaited_rate(kind, count=10_000):
+async def awaited_rate(kind, count=10_000, suspends=False):
     async def coroutine():
-        pass
+        if suspends:
+            await asyncio.sleep(0)
 
     async def limited():
         async with slots:
@@ -112,6 +113,9 @@ def awaited():
     ):
         rates = medians(*[lambda kind=kind: uvloop.run(awaited_rate(kind)) for kind in kinds])
         row(work, *rates, peer, unit="/s", goal=COMPILED and goal)
+    # A job that never suspends never finds the semaphore taken, so the peer above queues nothing.
+    rates = medians(*[lambda kind=kind: uvloop.run(awaited_rate(kind, suspends=True)) for kind in kinds])
+    row("async jobs that suspend once", *rates, peer, unit="/s")
 
 
 def time_per_job(count, ranks):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from time import monotonic
-from typing import Any, Final, final
+from typing import Any, Final, Protocol, final
 
 from taskreg.core.backoff import RetryPolicy
 from taskreg.core.observer import Span
@@ -17,6 +17,10 @@ from taskreg.core.reactor import Reactor
 from taskreg.jobs.options import JobOptions
 from taskreg.jobs.stores.protocol import Briefing
 from taskreg.jobs.work import Work
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
 
 
 class Lease:
@@ -44,7 +48,7 @@ class Lease:
 class Attempt:
     span: Span | None = None
     _is_stopped: bool = False
-    _interrupt: Callable[[], object] | None = None
+    _interrupt: Cancellable | None = None
 
     def __init__(
         self,
@@ -79,15 +83,16 @@ class Attempt:
     def stop(self) -> Callable[[], object] | None:
         """Returns what cancels its coroutine or kills its process, to be called outside the lock."""
         self._is_stopped = True
-        return self._interrupt
+        interrupt = self._interrupt
+        return None if interrupt is None else interrupt.cancel
 
-    def interrupt_with(self, interrupt: Callable[[], object]) -> None:
-        """Have `interrupt` called if it is told to stop, or has been. In a race it is called twice."""
+    def interrupt_with(self, interrupt: Cancellable) -> None:
+        """Have `interrupt` cancelled if the attempt is told to stop, or has been. In a race that happens twice."""
         self._interrupt = interrupt
         if self.work is None:
             self._interrupt = None
         elif self._is_stopped:
-            interrupt()
+            interrupt.cancel()
 
     def can_be_interrupted(self) -> bool:
         return self._interrupt is not None

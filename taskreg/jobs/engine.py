@@ -38,7 +38,6 @@ class Engine:
     # How many workers are held, by attempts and by placeholders.
     busy: int = 0
     _last_number: int = 0
-    _is_owing: bool = False
 
     def __init__(self, reactor: Reactor, workers: int, max_jobs: int, ready: ReadyQueue, journal: Journal) -> None:
         self.reactor = reactor
@@ -126,13 +125,14 @@ class Engine:
 
     def attend_quietly(self) -> None:
         """The same, but leave the user's callbacks, which may be slow."""
-        if self._is_owing:
+        if self._calls:
             with self.reactor.lock:
-                self._is_owing = False
                 calls, self._calls = self._calls, []
-                coroutines, self._coroutines = self._coroutines, []
             for call in calls:
                 call()
+        if self._coroutines:
+            with self.reactor.lock:
+                coroutines, self._coroutines = self._coroutines, []
             if coroutines and self.executor is not None:
                 self.executor.start_on_loop(coroutines)
         self.reactor.attend()
@@ -232,7 +232,6 @@ class Engine:
                     self.timing.arm(job, now)
                 if job.work is not None and job.work.is_async:
                     self._coroutines.append(attempt)
-                    self._is_owing = True
                 elif keep_one and kept is None:
                     kept = attempt
                 else:
@@ -249,10 +248,6 @@ class Engine:
         self.busy -= 1
         self.ready.give_back(job)
 
-    def _owe(self, call: Callable[[], object]) -> None:
-        self._calls.append(call)
-        self._is_owing = True
-
     def _on_alarm(self, job: JobRecord, tick: int) -> None:
         now = self.reactor.now_ns()
         if self.reactor.is_closed:
@@ -263,7 +258,7 @@ class Engine:
         self._advance(job, now)
         timeout = job.options.timeout
         if job.state is RUNNING and job.attempt is not None and timeout != UNSET and now >= job.started + timeout:
-            self._owe(partial(self._time_out, job.attempt, job.label()))
+            self._calls.append(partial(self._time_out, job.attempt, job.label()))
         if self.busy < self.workers and self.ready.size:
             # Last in this tick, so that jobs which come due together start in the order of their ranks.
             self._dispatcher.set(tick)
@@ -385,7 +380,7 @@ class Engine:
         if job.attempt is not None:
             interrupt = job.attempt.stop()
             if interrupt is not None:
-                self._owe(interrupt)
+                self._calls.append(interrupt)
 
     def _close(self, job: JobRecord, state: JobState) -> None:
         # A durable job's ending counts when the store has it.

@@ -15,6 +15,8 @@ from inspect import (
 from types import FunctionType
 from typing import Any, Final
 
+from mypy_extensions import mypyc_attr
+
 from taskreg.common.checks import require_callable
 from taskreg.core.origin import Origin
 
@@ -24,8 +26,12 @@ _FUNCTION: Final[Any] = FunctionType
 NEVER_RUN: Final = "a job's generator would never be run: use a function that iterates over it"
 
 
+@mypyc_attr(acyclic=True)
 class Work:
-    """`origin` has the caller's context variables. `loop` runs the function if it `is_async`, or what it returns."""
+    """`origin` has the caller's context variables. `loop` runs the function if it `is_async`, or what it returns.
+
+    The collector need not look inside, since a job lets go of its work as it ends.
+    """
 
     def __init__(self, function: Any, args: Any, kwargs: Any, origin: Origin, loop: Any, is_async: bool) -> None:
         self.function = function

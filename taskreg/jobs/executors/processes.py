@@ -18,6 +18,7 @@ import weakref
 from contextlib import suppress
 from inspect import iscoroutine
 from multiprocessing.connection import Connection
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from taskreg.core.reactor import Reactor
@@ -159,7 +160,7 @@ class ProcessPool:
                     each.kill()
 
         try:
-            attempt.interrupt_with(kill)
+            attempt.interrupt_with(SimpleNamespace(cancel=kill))
             outcome = process.call(request)
         finally:
             with self._lock:

@@ -16,6 +16,7 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any, Final, final
 
 from taskreg.core.bridge import follow, is_under_way
+from taskreg.core.origin import run_in
 from taskreg.jobs.attempt import CURRENT, Attempt, Executor
 from taskreg.jobs.engine import Engine
 from taskreg.jobs.executors.calls import as_failure
@@ -57,20 +58,28 @@ class ThreadPool(Executor):
 
     def start_on_loop(self, attempts: list[Attempt]) -> None:
         here = self._reactor.caller_loop()
-        # Each other loop is woken once for all of its jobs.
-        elsewhere: dict[Any, list[Attempt]] = {}
+        elsewhere: list[Attempt] = []
         for attempt in attempts:
             work = attempt.work
             if work is not None and work.loop is not here:
-                elsewhere.setdefault(work.loop, []).append(attempt)
+                elsewhere.append(attempt)
             elif work is not None:
                 try:
                     context = self._context_for(attempt, work)
-                    self._follow(attempt, work, context, context.run(_call, attempt, work))
+                    self._follow(attempt, work, context, run_in(context, _CALL, attempt, work))
                 except Exception as error:
                     # Not at once, since ending it starts the next, which may fail in the same way.
                     here.call_soon(self._ended, attempt, None, error)
-        for loop, theirs in elsewhere.items():
+        if elsewhere:
+            self._send_to_loops(elsewhere)
+
+    def _send_to_loops(self, attempts: list[Attempt]) -> None:
+        """Each loop is woken once for all of its jobs."""
+        by_loop: dict[Any, list[Attempt]] = {}
+        for attempt in attempts:
+            if attempt.work is not None:
+                by_loop.setdefault(attempt.work.loop, []).append(attempt)
+        for loop, theirs in by_loop.items():
             try:
                 loop.call_soon_threadsafe(self.start_on_loop, theirs, context=Context())
             except RuntimeError:
@@ -99,7 +108,7 @@ class ThreadPool(Executor):
                 if attempt.options.isolate:
                     value = self._isolation().run(attempt, work)
                 else:
-                    value = context.run(_call, attempt, work)
+                    value = run_in(context, _CALL, attempt, work)
                 if value is not None:
                     _refuse_generator(value)
                     if is_under_way(value) and not isinstance(value, JobHandle):
@@ -122,7 +131,7 @@ class ThreadPool(Executor):
     def _follow(self, attempt: Attempt, work: Work, context: Any, begun: object) -> None:
         ending = _partial(self._ended, attempt)
         follower = follow(self._reactor, begun, work.loop, context, ending, False, attempt.may_start, True)
-        attempt.interrupt_with(follower.cancel)
+        attempt.interrupt_with(follower)
 
     def _followed_to_end(self, attempt: Attempt, value: object, error: BaseException | None) -> None:
         self._engine.finish(attempt, value, None if error is None else as_failure(error))
@@ -140,6 +149,9 @@ class ThreadPool(Executor):
 def _call(attempt: Attempt, work: Work) -> object:
     _set_current(attempt)
     return work.call()
+
+
+_CALL: Final[Any] = _call
 
 
 def _refuse_generator(value: Any) -> None:

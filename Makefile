@@ -5,7 +5,7 @@ VENV ?= .venv-$(BUILD)
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 SOURCES := $(shell find taskreg -name '*.py') setup.py pyproject.toml
-BENCHMARKS ?= registry wire interfaces purgatory cluster jobs durable
+BENCHMARKS ?= registry interfaces waits wire purgatory cluster jobs durable
 SEEDS ?= 10000
 
 export TASKREG_PURE := $(if $(filter pure,$(BUILD)),1,0)

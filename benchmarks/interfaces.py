@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import uuid
+from functools import partial
 
 import uvloop
 from harness import Stopwatch, command_time, figure, heading, medians, row, run_sections
@@ -21,22 +22,25 @@ from taskreg.wire import size_prefixed
 chance = random.Random(0)
 
 
-def against_table(name, work, *options, rounds=5):
-    compare(
-        name, "HandRolled", (quorums, registry, work, *options), (quorums, hand_rolled, work, *options), rounds=rounds
-    )
+def against_table(name, work, *options, rounds=5, goal=2, **keywords):
+    sides = [(partial(quorums, **keywords), table, work, *options) for table in (registry, hand_rolled)]
+    compare(name, "HandRolled", *sides, rounds=rounds, goal=goal)
 
 
 def widths():
     heading("schedule_once: a majority of n IDs")
     for width in (1, 3, 11, 101):
-        against_table(f"{width} IDs", batches(400 // width, width), width // 2 + 1, width)
+        against_table(f"{width} IDs", batches(400 // width, width), width // 2 + 1, width, goal=None)
 
 
 def pending():
     heading("schedule_once: how many are pending")
-    for in_flight, count, rounds in ((1, 10_000, 5), (1000, 20, 5), (100_000, 1, 3), (1_000_000, 1, 1)):
-        against_table(f"3 of 5, {in_flight:,} pending", batches(count, in_flight=in_flight), rounds=rounds)
+    for in_flight, count, rounds in ((1, 10_000, 5), (1000, 20, 5), (100_000, 1, 3)):
+        work = batches(count, in_flight=in_flight)
+        against_table(f"3 of 5, {in_flight:,} pending", work, rounds=rounds)
+        if in_flight > 1:
+            timeouts = [chance.uniform(20, 60) for _ in range(in_flight)]
+            against_table(f"3 of 5, {in_flight:,} pending, scattered timeouts", work, rounds=rounds, timeouts=timeouts)
 
 
 def ids():
@@ -45,7 +49,7 @@ def ids():
     against_table("3 of 5, int IDs", batches(make_id=lambda: next(numbers)))
     against_table("3 of 5, str IDs", batches(make_id=lambda: uuid.uuid4().hex))
     against_table("3 of 5, 16-byte IDs", batches(make_id=lambda: uuid.uuid4().bytes))
-    against_table("3 of 5, one dead node", batches(), 3, 4)
+    against_table("3 of 5, one dead node", batches(), 3, 4, goal=None)
 
     def on_response(message, current):
         if message.ok:
@@ -61,16 +65,17 @@ def ids():
         "HandRolledJudged",
         (quorums, registry, *options),
         (quorums, judged, *options),
+        goal=2,
     )
 
 
-async def votes(ours, size, dead):
+async def votes(ours, size, dead, in_flight):
     nodes = [f"node-{number}" for number in range(size)]
     quorum, needed = majority(nodes), size // 2 + 1
     acks = [Message(ACK.transaction_id, sender=node) for node in nodes[dead:]]
-    work = [[uuid.uuid4() for _ in range(100)] for _ in range(max(5, 300 // size))]
+    work = [[uuid.uuid4() for _ in range(in_flight)] for _ in range(max(1, 30_000 // size // in_flight))]
     table = registry() if ours else HandRolledVotes(asyncio.get_running_loop())
-    with Stopwatch(100 * len(work)) as watch:
+    with Stopwatch(in_flight * len(work)) as watch:
         for batch in work:
             for tid in batch:
                 if ours:
@@ -86,9 +91,18 @@ async def votes(ours, size, dead):
 
 def named():
     heading("schedule_quorum: a majority of named nodes")
-    for size, dead in ((1, 0), (5, 0), (5, 1), (101, 0)):
-        name = f"{size} nodes" + (", one dead" if dead else "")
-        compare(name, "HandRolledVotes", (votes, True, size, dead), (votes, False, size, dead))
+    for size, dead, in_flight in ((5, 0, 1), (5, 0, 100), (5, 0, 100_000), (5, 1, 100), (1, 0, 100), (101, 0, 100)):
+        name = f"{size} nodes, {in_flight:,} pending" + (", one dead" if dead else "")
+        sides = [(votes, ours, size, dead, in_flight) for ours in (True, False)]
+        compare(name, "HandRolledVotes", *sides, goal=2 if size == 5 else None, rounds=3 if in_flight > 100 else 7)
+
+
+def hand_rolled_frame(table, frame):
+    """The least that tells an ack: its ID, read straight from the buffer, its kind and its status."""
+    message = fbs.Message.GetRootAs(frame)
+    start = message.TransactionId()._tab.Pos
+    if message.Kind() == 0 and message.Status() == 0:
+        table.process_response(frame[start : start + 16], message)
 
 
 async def from_frames(ours, work, frames):
@@ -99,12 +113,8 @@ async def from_frames(ours, work, frames):
         for frame in frames:
             if ours:
                 table.process_frame(frame)
-                continue
-            # The least that tells an ack: its ID, read straight from the buffer, its kind and its status.
-            message = fbs.Message.GetRootAs(frame)
-            start = message.TransactionId()._tab.Pos
-            if message.Kind() == 0 and message.Status() == 0:
-                table.process_response(frame[start : start + 16], message)
+            else:
+                hand_rolled_frame(table, frame)
     return watch.each
 
 
@@ -114,7 +124,7 @@ def frames():
         [work] = batches(1, in_flight=count)
         encoded = [Message(tid, sender="node-a", payload=bytes(size)).encode() for tids in work for tid in tids]
         ours, peer = (from_frames, True, work, encoded), (from_frames, False, work, encoded)
-        compare(f"process_frame, {size:,}-byte bodies", "HandRolled + flatc", ours, peer, goal=10)
+        compare(f"process_frame, {size:,}-byte bodies", "HandRolled + flatc", ours, peer, goal=12)
 
 
 def with_threads(ours, work, deliverers):
@@ -185,7 +195,7 @@ def timers():
     for count in (100, 100_000):
         delays = [chance.uniform(1, 3600) for _ in range(count)]
         ours, peer = ((cancelled_timers, side, delays, 100_000 // count) for side in (True, False))
-        compare(f"schedule and cancel, {count:,} scattered", "uvloop call_later", ours, peer, rounds=5)
+        compare(f"schedule and cancel, {count:,} scattered", "uvloop call_later", ours, peer, rounds=5, goal=2)
     compare("one timer re-armed 1,000,000 times", "uvloop call_later", (rearmed, True), (rearmed, False), rounds=3)
     figure("longest loop turn, 500,000 timeouts due together", uvloop.run(longest_turn()), "ms")
 
@@ -195,16 +205,6 @@ async def alone(call, count=20_000):
     with Stopwatch(count) as watch:
         for number in range(count):
             call(tasks, number)
-    return watch.each
-
-
-async def down(count):
-    tasks = registry()
-    for tid in range(count):
-        tasks.schedule_once(tid, 1)
-    with Stopwatch(100) as watch:
-        for _ in range(100):
-            tasks.node_down("a")
     return watch.each
 
 
@@ -226,7 +226,6 @@ def others():
         "stats": lambda tasks, _: tasks.stats(),
     }.items():
         figure(name, uvloop.run(alone(call)))
-    figure("node_down among 100,000 other tasks", uvloop.run(down(100_000)))
 
 
 def importing():

@@ -91,7 +91,7 @@ def measure(median, upper_quartile):
     heading("Request purgatory: the highest rate with p99 timeout lateness under 10 ms")
     rates = [highest_rate(table, median / 1000, upper_quartile / 1000) for table in (registry, hand_rolled)]
     name = f"purgatory, p50/p75 of {median}/{upper_quartile} ms"
-    row(name, *rates, "HandRolled", unit="/s", goal=2 if COMPILED else None)
+    row(name, *rates, "HandRolled", unit="/s", goal=3 if COMPILED else None)
 
 
 def few_time_out():

@@ -36,7 +36,7 @@ def hand_rolled():
     return HandRolled(asyncio.get_running_loop())
 
 
-async def quorums(make_table, work, needed=3, answering=5, condition=None, on_response=None):
+async def quorums(make_table, work, needed=3, answering=5, condition=None, on_response=None, timeouts=None):
     """Schedule a batch, deliver every answer (the late ones too), and let the loop turn."""
     table = make_table()
     outcomes = []
@@ -46,10 +46,11 @@ async def quorums(make_table, work, needed=3, answering=5, condition=None, on_re
 
     answers = [[tid for tids in batch for tid in tids[:answering]] for batch in work]
     count = sum(map(len, work))
+    work = [list(zip(batch, timeouts or [10] * len(batch), strict=True)) for batch in work]
     with Stopwatch(count) as watch:
         for batch, acks in zip(work, answers, strict=True):
-            for tids in batch:
-                table.schedule_once(tids, needed, condition, on_response, done, 10)
+            for tids, timeout in batch:
+                table.schedule_once(tids, needed, condition, on_response, done, timeout)
             for tid in acks:
                 table.process_response(tid, ACK)
             await asyncio.sleep(0)
@@ -119,10 +120,10 @@ async def bytes_per_task(make_table, work):
     return size / len(work)
 
 
-def compare(work, peer_name, ours, peer, *, goal=None, pure_goal=None, unit="us", rounds=7):
+def compare(work, peer_name, ours, peer, *, goal=None, unit="us", rounds=7):
     """One row from two coroutine calls, each given as `(function, *args)` and run on a new uvloop."""
     figures = medians(on_uvloop(*ours), on_uvloop(*peer), rounds=rounds)
-    row(work, *figures, peer_name, unit=unit, goal=goal if COMPILED else pure_goal)
+    row(work, *figures, peer_name, unit=unit, goal=goal if COMPILED else None)
 
 
 def quorum_rows():
@@ -130,7 +131,7 @@ def quorum_rows():
     for in_flight, count in ((100, 100), (10_000, 3)):
         work = batches(count, in_flight=in_flight)
         ours, peer = (quorums, registry, work), (quorums, hand_rolled, work)
-        compare(f"callbacks, {in_flight:,} in flight", "HandRolled", ours, peer, goal=2, pure_goal=0.8, rounds=11)
+        compare(f"callbacks, {in_flight:,} in flight", "HandRolled", ours, peer, goal=2, rounds=11)
         ours, peer = (awaited, True, work), (awaited, False, work)
         compare(f"awaited, {in_flight:,} in flight", "HandRolledAwait", ours, peer, goal=2, rounds=11)
 
@@ -148,7 +149,7 @@ def memory_rows():
     heading("The registry: memory")
     [work] = batches(1, in_flight=100_000)
     ours, peer = (bytes_per_task, registry, work), (bytes_per_task, hand_rolled, work)
-    compare("a pending 5-ID task, of 100,000", "HandRolled", ours, peer, goal=2, unit="bytes", rounds=1)
+    compare("a pending 5-ID task, of 100,000", "HandRolled", ours, peer, goal=2.5, unit="bytes", rounds=1)
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def test_the_core_has_no_io_or_threads_and_one_module_knows_asyncio(layer):
 def test_no_two_classes_share_a_name():
     trees = [tree for module, tree in TREES.items() if module != "taskreg.fbs"]
     names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
+    assert not " ".join(name for name, count in names.items() if count > 1)
 
 
 @pytest.mark.parametrize("package", ["taskreg", "taskreg.wire", "taskreg.cluster", "taskreg.jobs", "taskreg.testing"])
@@ -79,4 +79,5 @@ def test_public_names_have_help_in_either_build(package):
             home = next((base for base in kind.__mro__ if member in vars(base)), object)
             if not member.startswith("_") and home.__module__.startswith("taskreg"):
                 public[f"{name}.{member}"] = value
-    assert public and [name for name, value in public.items() if not inspect.getdoc(value)] == []
+    undocumented = " ".join(name for name, value in public.items() if not inspect.getdoc(value))
+    assert public and not undocumented, undocumented

@@ -336,7 +336,7 @@ class SpanEnd(Step):
 
 
 @final
-class Alarm(Entry):
+class DelayedStep(Entry):
     """Queues one of a task's own steps when its tick comes. It is not `pending`."""
 
     def __init__(self, task: Task[Any], step: Callable[[], None]) -> None:

@@ -57,9 +57,6 @@ class ManualDriver(BaseDriver):
     def closed(self) -> None:
         self.wake()
 
-    def orphaned(self) -> None:
-        """Nothing runs between calls, so there is nothing to stop."""
-
     def forked(self) -> None:
         self._changed = Wakeup()
         self._turn = threading.Lock()

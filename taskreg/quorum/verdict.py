@@ -12,7 +12,7 @@ from taskreg.quorum import explain
 from taskreg.quorum.rules import Quorum
 
 
-class Verdict(enum.Enum):
+class VoteResult(enum.Enum):
     PENDING = 0
     WON = 1
     LOST = 2
@@ -41,12 +41,12 @@ class Votes:
         self.unasked = unasked
         self.failed = failed or {}
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> VoteResult:
         quorum = self.quorum
         if quorum.rule.holds(quorum.bits_of(self.agreed)):
-            return Verdict.WON
+            return VoteResult.WON
         against = quorum.bits_of([*self.refused, *self.unreachable])
-        return Verdict.PENDING if quorum.rule.holds(quorum.everyone ^ against) else Verdict.LOST
+        return VoteResult.PENDING if quorum.rule.holds(quorum.everyone ^ against) else VoteResult.LOST
 
     def silent(self) -> list[Any]:
         """The members that were not heard from."""

@@ -19,7 +19,7 @@ from taskreg.core.task import Task
 from taskreg.core.timers import NEVER, tick_after
 from taskreg.quorum import explain
 from taskreg.quorum.rules import Quorum
-from taskreg.waits.answers import Answers
+from taskreg.waits.response_log import ResponseLog
 from taskreg.waits.tally import Tally
 
 
@@ -33,7 +33,7 @@ class CountingTask(Task[Any]):
         self._ids_are_bytes = len(tids) > 0 and isinstance(tids[0], bytes)
         self._expected = expected
         self._count = 0
-        self._answers: Answers | None = None
+        self._answers: ResponseLog | None = None
         ids = reactor.ids
         self._keys = tuple(ids.key(tid) for tid in tids)
 
@@ -66,7 +66,7 @@ class CountingTask(Task[Any]):
     def _offer(self, key: object, message: object, sender: object, ok: bool) -> i64:
         answers = self._answers
         if answers is None:
-            answers = self._answers = Answers(self._expected)
+            answers = self._answers = ResponseLog(self._expected)
         is_new = answers.is_new(key, sender, message, ok)
         if not is_new:
             if not self._passes_repeat(sender):
@@ -78,7 +78,7 @@ class CountingTask(Task[Any]):
             self._note_vote(self._name((key, sender)), ok)
         return TAKEN | MUST_RUN if self._take(answers, key, message, sender, ok, is_new) else TAKEN
 
-    def _take(self, answers: Answers, key: object, message: object, sender: object, ok: bool, is_new: bool) -> bool:
+    def _take(self, answers: ResponseLog, key: object, message: object, sender: object, ok: bool, is_new: bool) -> bool:
         if not ok:
             return False
         answers.log(key, sender, message)
@@ -175,7 +175,7 @@ class ReplyTask(CountingTask):
             sender = peer.keys[0]
         return CountingTask._offer(self, key, message, sender, ok)
 
-    def _take(self, answers: Answers, key: object, message: object, sender: object, ok: bool, is_new: bool) -> bool:
+    def _take(self, answers: ResponseLog, key: object, message: object, sender: object, ok: bool, is_new: bool) -> bool:
         if ok:
             return CountingTask._take(self, answers, key, message, sender, ok, is_new)
         if isinstance(message, BaseException):
@@ -230,12 +230,12 @@ class JudgedTask(CountingTask):
         # Whoever counts for themselves, and wants more than there are IDs, must see each nameless response.
         return self._expected > len(self._keys)
 
-    def _take(self, answers: Answers, key: object, message: object, sender: object, ok: bool, is_new: bool) -> bool:
+    def _take(self, answers: ResponseLog, key: object, message: object, sender: object, ok: bool, is_new: bool) -> bool:
         if ok and is_new:
             answers.log_mark(key, sender)
         return self._post(Judgement(self, answers, message, ok))
 
-    def _judge(self, answers: Answers, message: object, ok: bool) -> None:
+    def _judge(self, answers: ResponseLog, message: object, ok: bool) -> None:
         if self._is_done:
             return
         tally = self._tally
@@ -272,7 +272,7 @@ class JudgedTask(CountingTask):
 @final
 @mypyc_attr(free_list_len=1)
 class Judgement(Step):
-    def __init__(self, task: JudgedTask, answers: Answers, message: object, ok: bool) -> None:
+    def __init__(self, task: JudgedTask, answers: ResponseLog, message: object, ok: bool) -> None:
         self.following = None
         self._task = task
         self._answers = answers

@@ -14,7 +14,7 @@ from typing import Any
 from taskreg.common.durations import nanoseconds, positive_nanoseconds
 from taskreg.core.backoff import RetryPolicy, checked_policy
 from taskreg.core.strand import Call
-from taskreg.core.task import Alarm
+from taskreg.core.task import DelayedStep
 from taskreg.core.timers import tick_after
 from taskreg.waits.quorum import Asker, QuorumTask
 
@@ -31,8 +31,8 @@ class Fanout(Asker):
         self._hedge = 0 if hedge is None else positive_nanoseconds(hedge, "hedge")
         # These three change under the lock, since the task's end changes them.
         self._is_stopped = False
-        self._resends: list[Alarm] = []
-        self._hedge_alarm: Alarm | None = None
+        self._resends: list[DelayedStep] = []
+        self._hedge_alarm: DelayedStep | None = None
         # Node -> its latest attempt, past the first; 0 if it gets no more.
         self._attempts: dict[object, int] = {}
         # Node -> why its latest attempt failed, and the time before which it must not be asked again.
@@ -99,8 +99,8 @@ class Fanout(Asker):
     def _enqueue(self, step: Callable[[], None]) -> None:
         self._task._enqueue(Call(step, ()))
 
-    def _alarm(self, delay: int, step: Callable[[], None]) -> Alarm:
-        alarm = Alarm(self._task, step)
+    def _alarm(self, delay: int, step: Callable[[], None]) -> DelayedStep:
+        alarm = DelayedStep(self._task, step)
         self._reactor.arm(alarm, tick_after(self._reactor.now_ns(), delay))
         return alarm
 

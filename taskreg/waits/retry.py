@@ -13,7 +13,7 @@ from taskreg.core.counts import FAILED, SUCCESS
 from taskreg.core.origin import run_in
 from taskreg.core.reactor import Reactor
 from taskreg.core.strand import Call
-from taskreg.core.task import Alarm, Task
+from taskreg.core.task import DelayedStep, Task
 from taskreg.core.timers import NEVER, tick_after
 from taskreg.quorum import explain
 
@@ -29,7 +29,7 @@ class RetryTask(Task[Any]):
         self._policy = checked_policy(policy, "policy")
         self._made = 0
         self._under_way: Follower | None = None
-        self._alarm: Alarm | None = None
+        self._alarm: DelayedStep | None = None
         self._result: object = None
         self._last_failure: BaseException | None = None
         self._is_out_of_budget = False
@@ -87,7 +87,7 @@ class RetryTask(Task[Any]):
             return
         reactor = self._reactor
         tick = tick_after(reactor.now_ns(), nanoseconds(wait, "delay"))
-        alarm = self._alarm = Alarm(self, self._try)
+        alarm = self._alarm = DelayedStep(self, self._try)
         with reactor.lock:
             if not self._is_done:
                 reactor.arm(alarm, tick)

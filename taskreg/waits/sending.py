@@ -26,7 +26,7 @@ class Sending(Fanout):
         self._function = function
         self._context = task._own_origin().context
         # Changed under the lock.
-        self._under_way: dict[Attempt, None] = {}
+        self._under_way: dict[CallInFlight, None] = {}
 
     def stop(self) -> None:
         Fanout.stop(self)
@@ -36,7 +36,7 @@ class Sending(Fanout):
     def is_active(self) -> bool:
         return (self._ballot.is_open and len(self._under_way) > 0) or Fanout.is_active(self)
 
-    def attempt_ended(self, attempt: Attempt, value: object, error: BaseException | None) -> None:
+    def attempt_ended(self, attempt: CallInFlight, value: object, error: BaseException | None) -> None:
         """From any thread."""
         if self._ballot.is_open:
             if error is None:
@@ -71,7 +71,7 @@ class Sending(Fanout):
         if not is_under_way(result):
             self._returned(node, result)
             return
-        under_way = Attempt(self, node, attempt)
+        under_way = CallInFlight(self, node, attempt)
         with self._reactor.lock:
             self._under_way[under_way] = None
         try:
@@ -92,7 +92,7 @@ class Sending(Fanout):
 
 
 @final
-class Attempt:
+class CallInFlight:
     """One request to one node, while it is under way."""
 
     def __init__(self, sending: Sending, node: object, number: int) -> None:

@@ -118,12 +118,15 @@ def test_timeouts_fire_after_the_timer_thread_failed_to_start(trouble, first, on
 @pytest.mark.parametrize("before_patching", ["pass", "tasks = taskreg.TaskRegistry()", "tasks = used()"])
 def test_gevent_may_patch_after_the_import(before_patching):
     assert output(f"""
-        import taskreg
+        import os, taskreg
         tasks = None
 
         def used():
             tasks = taskreg.TaskRegistry()
             tasks.collect("warm", 0.001).result()
+            # As gunicorn does with --preload: the worker is forked, and then patched.
+            if os.fork():
+                os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
             return tasks
 
         {before_patching}

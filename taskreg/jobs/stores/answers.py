@@ -25,7 +25,7 @@ from taskreg.jobs.stores.protocol import Answer, Cause
 from taskreg.jobs.stores.row import CANCELLED, FAILED, WON, Row
 from taskreg.jobs.stores.schema import VERSION
 from taskreg.jobs.stores.transaction import BATCH, LOAD_UNLESS_LOCKED, LOCKED_WAIT, PRESENT, Transaction
-from taskreg.quorum.verdict import Verdict
+from taskreg.quorum.verdict import VoteResult
 
 KEEP_EARLY = 7 * 24 * 3600 * SECOND
 # Beyond this many early answers, the oldest are dropped. To count them is slow, so one answer in 64 does it.
@@ -143,11 +143,11 @@ def _judge(transaction: Transaction, row: Row, ballot: Ballot, instant: int) -> 
         return
     now, until = transaction.now, row.wait_until()
     verdict = ballot.verdict()
-    if verdict is Verdict.WON:
+    if verdict is VoteResult.WON:
         row.win(now)
         transaction.save(row)
-    elif verdict is Verdict.LOST or instant >= until:
-        is_lost = verdict is Verdict.LOST
+    elif verdict is VoteResult.LOST or instant >= until:
+        is_lost = verdict is VoteResult.LOST
         elapsed = (ballot.last_answered_at if is_lost else until) - (row.wait_from or 0)
         text = ballot.explain(max(elapsed, 0), ErrorCode.REFUSED if is_lost else ErrorCode.TIMED_OUT)
         row.note_error((Cause.WAIT_REFUSED if is_lost else Cause.WAIT_TIMED_OUT).value, text, now)

@@ -11,7 +11,7 @@ from taskreg.jobs.stores.protocol import Briefing
 from taskreg.jobs.stores.row import Row
 from taskreg.jobs.stores.transaction import Transaction
 from taskreg.quorum.rules import Quorum
-from taskreg.quorum.verdict import Verdict, Votes
+from taskreg.quorum.verdict import VoteResult, Votes
 
 NEW = "new"
 EARLY = "early"
@@ -67,10 +67,10 @@ class Ballot:
     def silent(self) -> list[str]:
         return [member for member in self._members if member not in self.responses and member not in self.refused]
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> VoteResult:
         if self._quorum is None:
             # Its options cannot be read, which is reported when it is claimed.
-            return Verdict.WON
+            return VoteResult.WON
         return Votes(self._quorum, list(self.responses), dict.fromkeys(self.refused)).verdict()
 
     def explain(self, elapsed: int, code: ErrorCode | None) -> str:

@@ -17,7 +17,7 @@ _NOT_COUNTED: Final = object()
 
 
 @final
-class Answers:
+class ResponseLog:
     """Made at the first response, so that a task which waits stays small."""
 
     __slots__ = ("_hashes", "_log", "_marks", "_size", "refusals", "repeats")

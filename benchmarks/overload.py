@@ -6,6 +6,7 @@ calls are offered at a fixed rate, whether or not they are answered, as independ
 
 import asyncio
 import contextlib
+import logging
 import resource
 import subprocess
 import sys
@@ -20,7 +21,8 @@ from taskreg.cluster import Limits, Node
 SECONDS = 10
 TIMEOUT = 0.2
 SERVICE_TIME = 0.001
-BODY_BYTES = 1024
+# At ten times the load, a queue without a bound would outgrow `buffer_bytes` threefold.
+BODY_BYTES = 4096
 LOADS = [1, 3, 10]
 TRANSPORTS = ["tcp", "nats"]
 # Calls have recovered once this many in a row succeed.
@@ -33,6 +35,8 @@ def peak_memory():
 
 
 async def serve(url):
+    # Handlers are overdue on purpose.
+    logging.getLogger("taskreg").setLevel(logging.ERROR)
     node = Node("server", url)
     late = 0
 

@@ -174,9 +174,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         step.handle = timer = super().call_at(when, self._take, step, context=step.context)
         return timer
 
-    # There is only one thread.
-    call_soon_threadsafe = call_soon  # type: ignore[assignment]
-
     def requeue(self, step: Step) -> None:
         super().call_soon(self._take, step, context=step.context)
 

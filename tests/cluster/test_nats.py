@@ -175,7 +175,7 @@ def test_what_the_server_sends_means_the_same_however_it_is_chunked():
 
     async def read(cuts):
         heard = []
-        connection = Connection(Mock(), 1000, heard.append, heard.append, list)
+        connection = Connection(Mock(is_closing=bool), 1000, heard.append, heard.append, list)
         connection.subscribe(b">", lambda *message: heard.append(message))
         for start, end in itertools.pairwise([0, *cuts, len(stream)]):
             connection.data_received(stream[start:end])

@@ -138,6 +138,21 @@ def test_a_node_that_may_respond_only_once_to_a_message_answers_every_call(tmp_p
         asyncio.run(main())
 
 
+def test_a_batch_that_is_sent_back_after_its_deadline_is_not_sent_again(tmp_path):
+    async def main():
+        async with server.node("a") as a, server.node("b") as b:
+            server.process.send_signal(signal.SIGSTOP)
+            patient = a.call("b", "echo", timeout=600)
+            await asyncio.gather(*[failure(a.call("b", "echo", timeout=0.05)) for _ in range(3)])
+            server.process.send_signal(signal.SIGCONT)
+            await patient
+            await a.call("b", "echo")
+            assert (b.stats().ok, b.stats().expired) == (2, 0)
+
+    with ConfiguredServer(tmp_path, account(b={"allow_responses": True})) as server:
+        asyncio.run(main())
+
+
 def test_a_subscription_that_is_withdrawn_is_logged_and_taken_again_once_allowed(tmp_path, caplog):
     async def main():
         async with server.node("a") as a, server.node("b"):

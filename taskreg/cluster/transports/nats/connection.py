@@ -77,7 +77,7 @@ class Connection:
 
     def respond(self, subject: bytes, data: bytes) -> None:
         """Send at once, since the next handler may keep the loop for long."""
-        if subject and len(data) <= self.max_payload and not self.ended.done():
+        if subject and len(data) <= self.max_payload and self._is_open():
             self._transport.write(b"PUB %b %d\r\n%b\r\n" % (subject, len(data), data))
 
     def _queue(self, command: bytes) -> None:
@@ -92,12 +92,16 @@ class Connection:
         output = self._output
         self._output = []
         self._output_size = 0
-        if output and not self.ended.done():
+        if output and self._is_open():
             self._transport.write(b"".join(output))
+
+    def _is_open(self) -> bool:
+        # A transport that has failed says so a turn later, and uvloop raises at a write in between.
+        return not self.ended.done() and not self._transport.is_closing()
 
     def backlog(self) -> int:
         """The bytes that the socket has not taken yet."""
-        return 0 if self.ended.done() else int(self._transport.get_write_buffer_size())
+        return int(self._transport.get_write_buffer_size()) if self._is_open() else 0
 
     def round_trip(self) -> asyncio.Future[None]:
         """Done when the server has dealt with all that was sent before, or the connection has ended."""
@@ -151,6 +155,14 @@ class Connection:
                 return
             data = b"".join(self._input)
             self._input = []
+        try:
+            self._take_operations(data)
+        except BaseException as error:
+            # The place in the stream is lost, so a payload could be taken for the server's words.
+            self.abort(f"reading from it was interrupted by {type(error).__name__}")
+            raise
+
+    def _take_operations(self, data: bytes) -> None:
         at = 0
         while at < len(data) and not self.ended.done():
             after = self._take_operation(data, at)

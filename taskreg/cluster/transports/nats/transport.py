@@ -117,6 +117,8 @@ class NatsAttachment(Attachment):
     async def _connect(self) -> Connection:
         session = self.session
         socket = self._socket = await self._servers.dial()
+        if socket.transport.is_closing():
+            raise ConnectionError(f"cannot connect to the broker at {socket.url}: the connection closed")
         connection = Connection(socket.transport, socket.max_payload, self._on_info, self._on_denied, self._on_flow)
         self._latest = connection
         self._responds_once = False
@@ -130,7 +132,7 @@ class NatsAttachment(Attachment):
                 connection.subscribe(self.node_prefix + session.name.encode(), partial(self._on_requests, connection))
             if not (await asyncio.wait([connection.round_trip()], timeout=session.limits.silence))[0]:
                 connection.abort("it timed out")
-        except OSError as error:
+        except Exception as error:
             connection.abort(plain(error))
         except BaseException:
             connection.abort("the node gave up")
@@ -217,15 +219,15 @@ class NatsAttachment(Attachment):
         caller = server.caller_for(reply.rpartition(b".")[0] if reply.count(b".") > 1 else reply or object())
         try:
             frames = _frames(data)
-            if is_bare(data):
-                replies = Replies(caller, lambda frame: self._respond(reply, frame[4:]), connection.backlog, 0)
-            elif self._responds_once and len(frames) > 1 and reply.endswith(_RETURNABLE):
+            is_too_many = self._responds_once and len(frames) > 1
+            if is_too_many and reply.endswith(_RETURNABLE) and len(data) <= connection.max_payload:
                 connection.publish(reply, _RETURNED, data)
                 return
+            if is_bare(data):
+                replies = Replies(caller, lambda frame: self._respond(reply, frame[4:]), connection.backlog, 0)
             else:
-                replies = Replies(
-                    caller, partial(self._respond, reply), connection.backlog, self.session.client.batch_limit
-                )
+                batch_limit = self.session.client.batch_limit
+                replies = Replies(caller, partial(self._respond, reply), connection.backlog, batch_limit)
             server.submit(frames, replies)
         except ProtocolError as error:
             server.report_junk("a publisher", error)

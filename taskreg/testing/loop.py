@@ -61,7 +61,7 @@ class Process:
         self._loop = loop
         self._stops = 0
         self._has_ended = False
-        self._held: list[Step] = []
+        self._held: list[LoopStep] = []
 
     @property
     def is_stopped(self) -> bool:
@@ -103,7 +103,7 @@ class Process:
             for step in held:
                 self._loop.requeue(step)
 
-    def hold_if_own(self, step: Step) -> bool:
+    def hold_if_own(self, step: LoopStep) -> bool:
         # A timer's coroutine has the context of whoever set the timer, so its registry says whose it is.
         task = getattr(step.callback, "__self__", None)
         is_own = step.context.get(current_process) is self or (
@@ -114,7 +114,7 @@ class Process:
         return is_own
 
 
-class Step:
+class LoopStep:
     """A callback on the loop."""
 
     handle: asyncio.Handle
@@ -165,19 +165,19 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self.clock.run_ahead(nanoseconds)
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
-        step = Step(callback, args, context)
+        step = LoopStep(callback, args, context)
         step.handle = super().call_soon(self._take, step, context=step.context)
         return step.handle
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Context | None = None) -> asyncio.TimerHandle:  # type: ignore[override]
-        step = Step(callback, args, context)
+        step = LoopStep(callback, args, context)
         step.handle = timer = super().call_at(when, self._take, step, context=step.context)
         return timer
 
-    def requeue(self, step: Step) -> None:
+    def requeue(self, step: LoopStep) -> None:
         super().call_soon(self._take, step, context=step.context)
 
-    def _take(self, step: Step) -> None:
+    def _take(self, step: LoopStep) -> None:
         if step.handle.cancelled() or any(process.hold_if_own(step) for process in self.stopped):
             return
         # The handle refers to the step, so this spares the collector a cycle.

@@ -1,7 +1,7 @@
 """What carries frames between simulated nodes.
 
 It is a transport like TCP and NATS, so nodes run the code that they run in production. The `Medium` has the faults
-that are in force, a `Host` is one run of a node, and a `Route` is a host's link to one peer.
+that are in force, a `SimHost` is one run of a node, and a `SimLink` is a host's link to one peer.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Medium:
         self.duplication = 0.0
         self.delay = (0.0, 0.0)
         # The nodes that are running.
-        self.hosts: dict[str, Host] = {}
+        self.hosts: dict[str, SimHost] = {}
         # Pairs of sender and receiver.
         self.cuts: set[tuple[str, str]] = set()
         # A name -> the node that is reached instead.
@@ -41,10 +41,10 @@ class Medium:
     def announce(self) -> None:
         """Tell each node whom it can reach."""
         for host in self.hosts.values():
-            for route in host.routes.values():
-                host.call_soon(route.look)
+            for link in host.links.values():
+                host.call_soon(link.look)
 
-    def send(self, source: Host, target: Host, arrive: Callable[[bytes], None], data: bytes) -> None:
+    def send(self, source: SimHost, target: SimHost, arrive: Callable[[bytes], None], data: bytes) -> None:
         """Each frame takes its own chances."""
         if self.hosts.get(source.name) is not source:
             return
@@ -54,20 +54,20 @@ class Medium:
                 for _ in range(2 if chance.random() < self.duplication else 1):
                     self._carry((source.name, target.name), target, chance.uniform(*self.delay), partial(arrive, frame))
 
-    def refuse(self, caller: Host, address: str, hear: Callable[[], None]) -> None:
+    def refuse(self, caller: SimHost, address: str, hear: Callable[[], None]) -> None:
         """Tell a caller that nobody is at `address`, after any replies that are still on their way from there."""
         self._carry((caller.name, address), caller, max(self.delay) + _MOMENT, hear)
 
-    def _carry(self, path: tuple[str, str], target: Host, delay: float, arrive: Callable[[], None]) -> None:
+    def _carry(self, path: tuple[str, str], target: SimHost, delay: float, arrive: Callable[[], None]) -> None:
         if path not in self.cuts:
             target.session.loop.call_later(delay, self._land, path, target, arrive, context=self._context)
 
-    def _land(self, path: tuple[str, str], target: Host, arrive: Callable[[], None]) -> None:
+    def _land(self, path: tuple[str, str], target: SimHost, arrive: Callable[[], None]) -> None:
         if path not in self.cuts:
             target.call_soon(arrive)
 
 
-class Host(Attachment):
+class SimHost(Attachment):
     def __init__(
         self, medium: Medium, session: Session, process: Process, on_error: Callable[[BaseException], None]
     ) -> None:
@@ -75,7 +75,7 @@ class Host(Attachment):
         self.session = session
         self.process = process
         self.name = session.name
-        self.routes: dict[str, Route] = {}
+        self.links: dict[str, SimLink] = {}
         self._on_error = on_error
         self._is_frozen = False
 
@@ -93,7 +93,7 @@ class Host(Attachment):
         self.medium.announce()
 
     def link(self, peer: Peer) -> Link:
-        return Route(self, peer)
+        return SimLink(self, peer)
 
     def handler_failed(self, error: BaseException) -> None:
         self._on_error(error)
@@ -105,19 +105,19 @@ class Host(Attachment):
             del medium.hosts[self.name]
         # Its callers find their connections closed, unless they are cut off from it.
         for caller in medium.hosts.values():
-            for route in caller.routes.values():
-                if route.address == self.name:
-                    route.refuse()
+            for link in caller.links.values():
+                if link.address == self.name:
+                    link.refuse()
         medium.announce()
 
 
-class Route(Link):
-    def __init__(self, host: Host, peer: Peer) -> None:
+class SimLink(Link):
+    def __init__(self, host: SimHost, peer: Peer) -> None:
         self._host = host
         self._peer = peer
         self._medium = host.medium
         self._is_open = True
-        host.routes[peer.name] = self
+        host.links[peer.name] = self
         peer.resume()
         host.call_soon(self.look)
 
@@ -126,7 +126,7 @@ class Route(Link):
         """The node that it leads to."""
         return self._medium.wrong_addresses.get(self._peer.name, self._peer.name)
 
-    def _reachable(self) -> Host | None:
+    def _reachable(self) -> SimHost | None:
         there, back = (self._host.name, self.address), (self.address, self._host.name)
         return None if self._medium.cuts & {there, back} else self._medium.hosts.get(self.address)
 
@@ -153,13 +153,13 @@ class Route(Link):
 
     def close(self) -> None:
         self._is_open = False
-        del self._host.routes[self._peer.name]
+        del self._host.links[self._peer.name]
 
     def _refused(self, stamp: int) -> None:
         if self._is_open:
             self._peer.lose(ConnectionError("the peer is not running"), stamp)
 
-    def _request_arrives(self, target: Host, frame: bytes) -> None:
+    def _request_arrives(self, target: SimHost, frame: bytes) -> None:
         # As on a connection, what was sent to one run of a node never reaches the next.
         server = target.session.server
         write = partial(self._medium.send, target, self._host, self._reply_arrives)

@@ -17,7 +17,7 @@ from taskreg.cluster.transports.base import Attachment, Transport
 from taskreg.common.durations import NS_PER_SECOND, Duration, nanoseconds
 from taskreg.drivers.loop import default_driver, running_coroutines
 from taskreg.testing.loop import Process, SimClock, VirtualLoop, current_process
-from taskreg.testing.medium import Host, Medium
+from taskreg.testing.medium import Medium, SimHost
 from taskreg.wire.message import Message
 
 T = TypeVar("T")
@@ -176,7 +176,7 @@ class SimNetwork(Transport):
         """Make each of a node's handlers block it for `seconds` more, which bounds its rate of service. 0 ends it."""
         self._service_times[name] = nanoseconds(seconds, "seconds")
 
-    def _host(self, name: str) -> Host:
+    def _host(self, name: str) -> SimHost:
         if name not in self._medium.hosts:
             raise ValueError(f"no node named {name!r} is running")
         return self._medium.hosts[name]
@@ -189,6 +189,7 @@ class SimNetwork(Transport):
         current_process.set(Process(self._loop))
 
     def attach(self, session: Session) -> Attachment:
+        """Called by a node as it starts."""
         if session.name in self._medium.hosts:
             raise ValueError(f"a node named {session.name} is already running on this network")
         self._crashed.pop(session.name, None)
@@ -196,7 +197,7 @@ class SimNetwork(Transport):
         assert process is not None
         if session.owns_registry:
             process.reactor = session.reactor
-        return Host(self._medium, session, process, self._note_error)
+        return SimHost(self._medium, session, process, self._note_error)
 
     def wrap_handler(self, node_name: str, function: Callable[[Message], object]) -> Callable[[Message], object]:
         def take_time() -> None:

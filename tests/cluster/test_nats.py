@@ -16,7 +16,7 @@ from servers import NatsServer, free_port
 
 from taskreg import ErrorCode, Kind, Message, RetryPolicy, Status, TaskTimeout, all_of
 from taskreg.cluster import Limits, MessageTooLarge, NatsTransport, Node
-from taskreg.cluster.transports.nats.connection import Connection
+from taskreg.cluster.transports.nats.connection import BrokerConnection
 
 PERSISTENT = RetryPolicy(attempts=None, initial=0.02, maximum=0.05)
 
@@ -175,7 +175,7 @@ def test_what_the_server_sends_means_the_same_however_it_is_chunked():
 
     async def read(cuts):
         heard = []
-        connection = Connection(Mock(is_closing=bool), 1000, heard.append, heard.append, list)
+        connection = BrokerConnection(Mock(is_closing=bool), 1000, heard.append, heard.append, list)
         connection.subscribe(b">", lambda *message: heard.append(message))
         for start, end in itertools.pairwise([0, *cuts, len(stream)]):
             connection.data_received(stream[start:end])

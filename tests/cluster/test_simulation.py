@@ -11,7 +11,7 @@ from cluster.chaos import LONGEST_DELAY, NAMES, SEED_GROUPS, example, storm, sto
 
 from taskreg import Message, RetryPolicy, all_of, at_least, majority
 from taskreg.cluster import Refuse
-from taskreg.testing.medium import Route
+from taskreg.testing.medium import SimLink
 
 QUORUMS = [majority(NAMES), all_of("a") & at_least(2, NAMES[1:]), majority(NAMES[:3]) | all_of(NAMES[3:])]
 RETRIES = [None, RetryPolicy(initial=0.02), RetryPolicy(attempts=None, initial=0.01, maximum=0.1)]
@@ -146,9 +146,9 @@ def test_the_checks_catch_nodes_that_do_without_the_fields_that_guard_them(monke
         kept = [field for field in fields if field not in unread or (field == "sender" and message.is_request)]
         return Message(message.raw_id, **{field: getattr(message, field) for field in kept}).encode()
 
-    request_arrives, reply_arrives = Route._request_arrives, Route._reply_arrives
-    monkeypatch.setattr(Route, "_request_arrives", lambda self, to, frame: request_arrives(self, to, without(frame)))
-    monkeypatch.setattr(Route, "_reply_arrives", lambda self, frame: reply_arrives(self, without(frame)))
+    request_arrives, reply_arrives = SimLink._request_arrives, SimLink._reply_arrives
+    monkeypatch.setattr(SimLink, "_request_arrives", lambda self, to, frame: request_arrives(self, to, without(frame)))
+    monkeypatch.setattr(SimLink, "_reply_arrives", lambda self, frame: reply_arrives(self, without(frame)))
     with pytest.raises(AssertionError, match=finding):
         for seed in range(200):
             simulate(seed)

@@ -1,4 +1,3 @@
-# Compiled by mypyc.
 """One connection to a NATS server, from the end of its handshake: the server's text protocol, as an asyncio protocol.
 
 nats-py makes the handshake, and a node then reads and writes the socket itself. Through nats-py, each message would
@@ -28,7 +27,7 @@ Subscriber = Callable[[bytes, bytes, bytes | None], None]
 
 
 @final
-class Connection:
+class BrokerConnection:
     """The callbacks hear of each INFO, of each subject that may not be published to, and of `is_writable` changing."""
 
     def __init__(

@@ -32,7 +32,7 @@ _RESERVED_OPTIONS = {
 _EVENT_OPTIONS = ("disconnected_cb", "reconnected_cb", "discovered_server_cb", "lame_duck_mode_cb")
 
 
-class Settings:
+class NatsSettings:
     """What `NatsTransport` was given, checked. `urls` have no credentials, so that they may be shown."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
@@ -95,7 +95,7 @@ class Socket:
 class ServerPool:
     """The servers that one run of a node may dial: those that it was given, and those that they advertise."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: NatsSettings) -> None:
         self._settings = settings
         # URL -> the host name that its certificate must have.
         self._given = {url: urlsplit(url).hostname for url in settings.urls}

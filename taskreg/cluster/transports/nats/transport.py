@@ -17,8 +17,8 @@ from taskreg.cluster.client.peer import Peer
 from taskreg.cluster.server.replies import Replies
 from taskreg.cluster.session import Session
 from taskreg.cluster.transports.base import Attachment, Link, Transport
-from taskreg.cluster.transports.nats.connection import Connection
-from taskreg.cluster.transports.nats.handshake import ServerPool, Settings
+from taskreg.cluster.transports.nats.connection import BrokerConnection
+from taskreg.cluster.transports.nats.handshake import NatsSettings, ServerPool
 from taskreg.cluster.transports.redial import Redial
 from taskreg.common.text import plain
 from taskreg.core.bridge import keep_alive
@@ -48,21 +48,22 @@ class NatsTransport(Transport):
     serves = True
 
     def __init__(self, url: str, **options: Any) -> None:
-        self._settings = Settings(url, options)
+        self._settings = NatsSettings(url, options)
         self.url = ",".join(self._settings.urls)
 
     def attach(self, session: Session) -> Attachment:
+        """Called by a node as it starts."""
         return NatsAttachment(session, self._settings, self.serves and session.serves)
 
 
 class NatsAttachment(Attachment):
-    def __init__(self, session: Session, settings: Settings, serves: bool) -> None:
+    def __init__(self, session: Session, settings: NatsSettings, serves: bool) -> None:
         self.session = session
         self.url = ",".join(settings.urls)
         self.redial = Redial()
         self.links: dict[bytes, NatsLink] = {}
         # None until a server has accepted the subscriptions, and again once it is lost.
-        self.connection: Connection | None = None
+        self.connection: BrokerConnection | None = None
         self.node_prefix = f"{session.cluster}.node.".encode()
         self._reply_prefix = f"{session.cluster}.reply.".encode()
         # Processes that share a name, as a web server's workers do, each get their own replies.
@@ -71,7 +72,7 @@ class NatsAttachment(Attachment):
         self._serves = serves
         self._servers = ServerPool(settings)
         # The latest connection, from the end of its handshake on, and what it must keep alive.
-        self._latest: Connection | None = None
+        self._latest: BrokerConnection | None = None
         self._socket: object = None
         # Whether the broker lets this node answer a message only once, as with `allow_responses`.
         self._responds_once = False
@@ -114,12 +115,14 @@ class NatsAttachment(Attachment):
 
     # The connection.
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> BrokerConnection:
         session = self.session
         socket = self._socket = await self._servers.dial()
         if socket.transport.is_closing():
             raise ConnectionError(f"cannot connect to the broker at {socket.url}: the connection closed")
-        connection = Connection(socket.transport, socket.max_payload, self._on_info, self._on_denied, self._on_flow)
+        connection = BrokerConnection(
+            socket.transport, socket.max_payload, self._on_info, self._on_denied, self._on_flow
+        )
         self._latest = connection
         self._responds_once = False
         try:
@@ -144,7 +147,7 @@ class NatsAttachment(Attachment):
             link.connected()
         return connection
 
-    async def _stay_connected(self, connection: Connection) -> None:
+    async def _stay_connected(self, connection: BrokerConnection) -> None:
         while True:
             try:
                 reason = await asyncio.shield(connection.ended)
@@ -161,7 +164,7 @@ class NatsAttachment(Attachment):
             connection = await self._reconnect()
             self._tell("reconnected_cb")
 
-    async def _reconnect(self) -> Connection:
+    async def _reconnect(self) -> BrokerConnection:
         reported = ""
         while True:
             await self.redial.pause()
@@ -212,7 +215,7 @@ class NatsAttachment(Attachment):
 
     # Messages.
 
-    def _on_requests(self, connection: Connection, subject: bytes, reply: bytes, data: bytes | None) -> None:
+    def _on_requests(self, connection: BrokerConnection, subject: bytes, reply: bytes, data: bytes | None) -> None:
         server = self.session.server
         data = data or b""
         # The last token of a reply subject tells messages apart, and the rest, processes.

@@ -110,9 +110,8 @@ class History:
         is_taken = self.owner.jobs.process_response(name, sender=sender, ok=ok)
         job = self.jobs.get(name)
         if job is None or job.is_pruned:
-            # On PostgreSQL a pruned job's row lingers, and so its members are still known.
-            if is_taken:
-                self.early.setdefault(name, {})[sender] = ok
+            assert is_taken == (sender not in self.early.setdefault(name, {}))
+            self.early[name].setdefault(sender, ok)
             return
         assert is_taken == (sender in QUORUMS[int(name[1])].members and sender not in job.votes)
         if is_taken:

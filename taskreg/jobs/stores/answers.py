@@ -35,7 +35,8 @@ _COUNT_ONE_IN = 64
 _INSERT = (
     "INSERT INTO taskreg_answers (job, sender, ok, body, status, answered_at, wake_at) "
     f"SELECT ?, ?, ?, ?, '{NEW}', {{now}}, 0 FROM taskreg_meta WHERE version = {VERSION} AND NOT EXISTS "
-    "(SELECT 1 FROM taskreg_jobs WHERE id = ? AND (voters IS NULL OR replace(voters, ?, '') = voters)) "
+    "(SELECT 1 FROM taskreg_jobs WHERE id = ? AND state <> 'pruned' "
+    "AND (voters IS NULL OR replace(voters, ?, '') = voters)) "
     "ON CONFLICT (job, sender) DO NOTHING"
 )
 _UNLESS_LOCKED = "seq IN (SELECT seq FROM taskreg_answers WHERE {} {{skip}})"

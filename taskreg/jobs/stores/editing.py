@@ -77,6 +77,7 @@ def remove(transaction: Transaction, job_id: str) -> None:
     while row.is_parent is not None and row.state == SUCCEEDED and dependencies.settle(transaction):
         # Those that wait for its success must hear of it while it is still there to be seen.
         pass
+    transaction.strip([job_id])
     transaction.delete([job_id])
     transaction.moved.append(job_id)
     transaction.has_news = True

@@ -29,6 +29,7 @@ def digest(handler: str, arguments: bytes, options: StoredOptions) -> int:
 def prune(transaction: Transaction, rows: list[Row]) -> None:
     by_id = {row.id: row for row in rows}
     ids = [row.id for row in rows if row.state != PRUNED]
+    transaction.strip(ids)
     remembered = []
     for first in range(0, len(ids), _CHUNK):
         for job_id, arguments in transaction.read(

@@ -149,11 +149,13 @@ class Transaction:
         self.connection.send_many(f"INSERT INTO taskreg_jobs ({', '.join(names)}) VALUES ({marks})", table)
         self.has_news = True
 
+    def strip(self, ids: list[str]) -> None:
+        """Delete what belongs to these jobs in other tables."""
+        self.send("DELETE FROM taskreg_dependencies WHERE child {among}", self.among(ids))
+        self.send("DELETE FROM taskreg_answers WHERE job {among}", self.among(ids))
+
     def delete(self, ids: list[str]) -> None:
-        among = self.among(ids)
-        self.send("DELETE FROM taskreg_dependencies WHERE child {among}", among)
-        self.send("DELETE FROM taskreg_answers WHERE job {among}", among)
-        self.send("DELETE FROM taskreg_jobs WHERE id {among}", among)
+        self.send("DELETE FROM taskreg_jobs WHERE id {among}", self.among(ids))
         for job_id in ids:
             self._rows.pop(job_id, None)
 

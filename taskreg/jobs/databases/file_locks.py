@@ -12,8 +12,13 @@ import os
 import struct
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
+with suppress(ImportError):
+    import fcntl
+
+IS_SUPPORTED = sys.platform == "linux"
 # Each is a first byte and a length. SQLite's file format fixes the first two.
 DATABASE_IN_USE = (0x40000002, 510)
 LOG_INDEX_IN_USE = (128, 1)
@@ -27,50 +32,43 @@ _spare: list[int] = []
 # Reentrant, because the garbage collector may close a connection at any point.
 _spare_lock = threading.RLock()
 
-if sys.platform == "linux":
-    import fcntl
 
-    _SHARED, _EXCLUSIVE, _UNLOCKED = fcntl.F_RDLCK, fcntl.F_WRLCK, fcntl.F_UNLCK
-
-    def _set(descriptor: int, kind: int, span: tuple[int, int]) -> bool:
-        try:
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, *span, 0))
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
+def _set(descriptor: int, kind: str, span: tuple[int, int]) -> bool:
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", getattr(fcntl, kind), os.SEEK_SET, *span, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
 
 
 class FileLock:
-    """Byte ranges of one file, locked through a descriptor of their own. On other systems it does nothing."""
+    """Byte ranges of one file, locked through a descriptor of their own."""
 
     def __init__(self, path: Path) -> None:
-        if sys.platform == "linux":
-            status = path.stat()
-            with _spare_lock:
-                same = [each for each in _spare if os.path.samestat(os.fstat(each), status)]
-                self._descriptor = _spare.pop(_spare.index(same[0])) if same else os.open(path, os.O_RDWR)
+        status = path.stat()
+        with _spare_lock:
+            same = [each for each in _spare if os.path.samestat(os.fstat(each), status)]
+            self._descriptor = _spare.pop(_spare.index(same[0])) if same else os.open(path, os.O_RDWR)
 
     def try_share(self, span: tuple[int, int]) -> bool:
-        return sys.platform != "linux" or _set(self._descriptor, _SHARED, span)
+        return _set(self._descriptor, "F_RDLCK", span)
 
     def try_take(self, span: tuple[int, int]) -> bool:
-        return sys.platform != "linux" or _set(self._descriptor, _EXCLUSIVE, span)
+        return _set(self._descriptor, "F_WRLCK", span)
 
     def release(self, span: tuple[int, int] = _WHOLE_FILE) -> None:
-        if sys.platform == "linux":
-            _set(self._descriptor, _UNLOCKED, span)
+        _set(self._descriptor, "F_UNLCK", span)
 
     def close(self) -> None:
         """Call it after `release`."""
-        if sys.platform == "linux":
-            with _spare_lock:
-                _spare.append(self._descriptor)
-                # The whole file can be locked only if nobody has a lock to lose.
-                for descriptor in tuple(_spare):
-                    if descriptor in _spare and _set(descriptor, _EXCLUSIVE, _WHOLE_FILE):
-                        _spare.remove(descriptor)
-                        _set(descriptor, _UNLOCKED, _WHOLE_FILE)
-                        os.close(descriptor)
+        with _spare_lock:
+            _spare.append(self._descriptor)
+            # The whole file can be locked only if nobody has a lock to lose.
+            for descriptor in tuple(_spare):
+                if descriptor in _spare and _set(descriptor, "F_WRLCK", _WHOLE_FILE):
+                    _spare.remove(descriptor)
+                    _set(descriptor, "F_UNLCK", _WHOLE_FILE)
+                    os.close(descriptor)
 
 
 def forget_in_child() -> None:

@@ -30,7 +30,7 @@ except ImportError:
 
 from taskreg.jobs.databases.postgres_notify import Notifier
 from taskreg.jobs.databases.postgres_pool import Pool
-from taskreg.jobs.databases.postgres_session import Backend, ServerSilent, Session
+from taskreg.jobs.databases.postgres_session import Backend, PostgresSession, ServerSilent
 from taskreg.jobs.databases.postgres_url import parse_postgres_url
 
 T = TypeVar("T")
@@ -144,8 +144,8 @@ class PostgresDatabase:
     def close(self) -> None:
         self._pool.close_idle()
 
-    def _connect(self) -> Session:
-        session = Session(self._settings, _SET_UP_SECONDS)
+    def _connect(self) -> PostgresSession:
+        session = PostgresSession(self._settings, _SET_UP_SECONDS)
         self._location = session.location
         abandoned, self._abandoned = self._abandoned, []
         try:
@@ -247,7 +247,7 @@ class _RoundTrips:
 
     def __init__(
         self,
-        session: Session,
+        session: PostgresSession,
         writes: bool,
         patience: float,
         is_working: Callable[[Backend], bool] | None,

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from taskreg.jobs.databases.postgres_dialect import Query
-from taskreg.jobs.databases.postgres_session import Session
+from taskreg.jobs.databases.postgres_session import PostgresSession
 
 T = TypeVar("T")
 
@@ -47,7 +47,11 @@ class Notifier:
         return result
 
     def listen(
-        self, session: Session, wake: Callable[[], None], is_stopped: Callable[[], bool], interrupt: socket.socket
+        self,
+        session: PostgresSession,
+        wake: Callable[[], None],
+        is_stopped: Callable[[], bool],
+        interrupt: socket.socket,
     ) -> None:
         """Until it is stopped, which `interrupt` makes it notice, or the connection fails."""
         own = self._origin().encode()

@@ -12,7 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from taskreg.jobs.databases.postgres_session import Session
+from taskreg.jobs.databases.postgres_session import PostgresSession
 
 POOL_SIZE = 4
 # How long the pool may be stalled before it grows.
@@ -25,14 +25,14 @@ class Pool:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._idle: list[Session] = []
+        self._idle: list[PostgresSession] = []
         self._waiting: deque[threading.Lock] = deque()
         # Calls that have a session or wait for one, and how many have ended.
         self._users = 0
         self._returns = 0
         self._process = os.getpid()
 
-    def take(self, connect: Callable[[], Session], is_urgent: bool) -> tuple[Session, bool]:
+    def take(self, connect: Callable[[], PostgresSession], is_urgent: bool) -> tuple[PostgresSession, bool]:
         """A session, and whether it was open already. An urgent call never waits for one."""
         if self._process != os.getpid():
             # psycopg does not close a connection in a process that did not open it.
@@ -55,7 +55,7 @@ class Pool:
             self.give_back(None)
             raise
 
-    def give_back(self, session: Session | None) -> None:
+    def give_back(self, session: PostgresSession | None) -> None:
         """None stands for one that was closed."""
         with self._lock:
             self._users -= 1

@@ -81,7 +81,7 @@ def _dump_array(items: list[Any]) -> tuple[bytes, int]:
     return _ARRAY_HEADER(1, 1, oid, len(items), 1) + b"".join(body), _BINARY
 
 
-class Session:
+class PostgresSession:
     """After any error it is closed, never used again, so nothing here has to recover."""
 
     def __init__(self, settings: dict[str, Any], patience: float) -> None:

@@ -133,6 +133,8 @@ class SqliteDatabase:
     def backup(self, target: str | os.PathLike[str]) -> None:
         """Write a consistent copy to a new file, while others go on using the database. It appears whole or not."""
         target = Path(target).expanduser()
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"there is no folder {target.parent}")
         for path in (target, Path(f"{target}-wal")):
             if path.exists():
                 raise FileExistsError(f"{path} exists already, and a backup replaces nothing")

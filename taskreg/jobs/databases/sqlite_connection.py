@@ -57,7 +57,7 @@ class SqliteConnection:
 
     def keep_locks(self) -> None:
         """Double the locks that SQLite holds for as long as a connection has a log open."""
-        if self._file_locks:
+        if self._file_locks or not file_locks.IS_SUPPORTED:
             return
         # A read opens the log and its index.
         self.query("PRAGMA schema_version")
@@ -70,7 +70,8 @@ class SqliteConnection:
     def begin_writing(self) -> None:
         if not self._can_write:
             self._prepare_to_write()
-        self._wait_until(self._file_locks[0].try_take, WRITING)
+        if self._file_locks:
+            self._wait_until(self._file_locks[0].try_take, WRITING)
         self.query("BEGIN IMMEDIATE")
 
     def end(self, commit: bool) -> None:
@@ -111,12 +112,11 @@ class SqliteConnection:
     def _prepare_to_write(self) -> None:
         # A commit writes a few small rows to several pages. This takes effect only in a new file.
         self.query("PRAGMA page_size = 2048")
-        self.query("PRAGMA journal_mode = WAL")
+        if self.query("PRAGMA journal_mode = WAL") != [("wal",)]:
+            raise sqlite3.OperationalError("it cannot be put in WAL mode")
         self.query("PRAGMA wal_autocheckpoint = 0")
         self.query(f"PRAGMA journal_size_limit = {LOG_BYTES}")
         self.keep_locks()
-        if not self._file_locks:
-            raise sqlite3.OperationalError("it cannot be written in WAL mode")
         self._can_write = True
 
     def _wait_until(self, try_lock: Callable[[tuple[int, int]], bool], span: tuple[int, int]) -> None:

@@ -26,7 +26,7 @@ _WORDS = {
 _TO_JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-class Executor(Protocol):
+class PlainSqlite(Protocol):
     """What takes plain SQL with `?` marks to a connection."""
 
     def query(self, sql: str, values: Values = (), /) -> Rows: ...
@@ -47,15 +47,15 @@ class SqliteTransaction:
 
     dialect: Dialect = "sqlite"
 
-    def __init__(self, executor: Executor, clock: Callable[[], int], is_joined: bool = False) -> None:
-        self._executor = executor
+    def __init__(self, plain: PlainSqlite, clock: Callable[[], int], is_joined: bool = False) -> None:
+        self._plain = plain
         self._clock = clock
         self.is_joined = is_joined
         self.has_announced = False
 
     def read(self, statement: str, values: Values = ()) -> Rows:
         sql, places = _translate(statement)
-        return self._executor.query(sql, self._with_time(values, places) if places else values)
+        return self._plain.query(sql, self._with_time(values, places) if places else values)
 
     def read_all(self, queries: Sequence[tuple[str, Values]]) -> list[Rows]:
         return [self.read(statement, values) for statement, values in queries]
@@ -65,7 +65,7 @@ class SqliteTransaction:
 
     def write_many(self, statement: str, rows: Sequence[Values]) -> int:
         sql, places = _translate(statement)
-        return self._executor.change(sql, [self._with_time(row, places) for row in rows] if places else rows)
+        return self._plain.change(sql, [self._with_time(row, places) for row in rows] if places else rows)
 
     def send(self, statement: str, values: Values = ()) -> None:
         self.read(statement, values)

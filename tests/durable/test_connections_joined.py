@@ -1,0 +1,223 @@
+"""`connection=`, with each real library."""
+
+import asyncio
+import contextlib
+import sqlite3
+import threading
+
+import pytest
+from durable.libraries import LIBRARIES
+from jobs.helpers import PATIENCE, until
+
+from taskreg import all_of
+from taskreg.jobs import JobConflict, JobState, Scheduler, current_job
+from taskreg.testing import virtual
+
+each_library = pytest.mark.parametrize("library", LIBRARIES)
+WAIT = {"wait_for": all_of(["payment"]), "wait_timeout": 3600}
+
+
+class Abandon(Exception):
+    pass
+
+
+def abandoned():
+    return contextlib.suppress(Abandon)
+
+
+@pytest.fixture
+def site(request, library):
+    return request.getfixturevalue(LIBRARIES[library][0])
+
+
+@pytest.fixture
+def jobs(site):
+    jobs = site.scheduler()
+    jobs.handler("responses")(lambda: dict(current_job().responses))
+    return jobs
+
+
+@pytest.fixture
+def app(site, library, jobs):
+    with LIBRARIES[library][1](site.url) as app:
+        # Not all of them have the store's search_path.
+        app.orders = (
+            "orders" if site.url.startswith("sqlite") else f"{site.sql('SELECT current_schema()')[0][0]}.orders"
+        )
+        site.sql("CREATE TABLE orders (id TEXT)")
+        app.join = lambda name, *args, **more: app.call(jobs, name, *args, connection=app.connection, **more)
+        yield app
+
+
+def order(app, name, **keywords):
+    app.sql(f"INSERT INTO {app.orders} VALUES ('{name}')")
+    return app.join("schedule_durable", name, "responses", **keywords)
+
+
+def stored(site, jobs):
+    orders = sorted(name for (name,) in site.sql("SELECT id FROM orders"))
+    assert orders == sorted(job.id for job in jobs.store.jobs())
+    return orders
+
+
+@each_library
+@pytest.mark.parametrize("is_virtual", [False, True], ids=["real", "virtual"])
+def test_jobs_are_committed_and_rolled_back_with_the_orders(site, jobs, app, is_virtual):
+    # The store is first used inside a transaction that is rolled back.
+    with virtual(jobs) if is_virtual else contextlib.nullcontext():
+        with abandoned(), app.transaction():
+            order(app, "rolled back")
+            raise Abandon
+        with app.transaction():
+            order(app, "first")
+            with abandoned(), app.savepoint():
+                order(app, "undone")
+                raise Abandon
+            with app.savepoint():
+                order(app, "kept")
+        assert stored(site, jobs) == ["first", "kept"]
+        with abandoned(), app.transaction():
+            # The job is the transaction's first statement.
+            app.join("schedule_durable", "alone", "responses")
+            assert stored(site, jobs) == ["first", "kept"]
+            raise Abandon
+        assert stored(site, jobs) == ["first", "kept"]
+
+
+@each_library
+def test_votes_and_cancels_count_only_once_committed_and_then_wake_the_scheduler(jobs, app):
+    with jobs:
+        paid, cancelled = (jobs.schedule_durable(name, "responses", **WAIT) for name in ("paid", "cancelled"))
+        with abandoned(), app.transaction():
+            assert app.join("process_response", "paid", "first try", sender="payment")
+            assert app.join("cancel", "paid")
+            raise Abandon
+        with app.transaction():
+            assert app.join("process_response", "paid", {"charge": b"\0%?"}, sender="payment")
+            assert not app.join("process_response", "paid", "a repeat", sender="payment")
+            assert app.join("cancel", "cancelled")
+            assert (paid.state, cancelled.state) == (JobState.WAITING, JobState.WAITING)
+        assert (paid.result(PATIENCE), cancelled.state) == ({"payment": {"charge": b"\0%?"}}, JobState.CANCELLED)
+
+
+@each_library
+def test_a_refused_call_stores_nothing_and_leaves_the_transaction_usable(site, jobs, app, tmp_path, postgres):
+    others = [f"sqlite:///{tmp_path}/other.db", postgres.server.new_database()]
+    with app.transaction():
+        order(app, "before")
+        with pytest.raises(JobConflict):
+            app.join("schedule_durable", "before", "another handler")
+        with pytest.raises(ValueError, match="nobody"):
+            app.join("schedule_durable", "orphan", "responses", after="nobody")
+        for url in others:
+            other = Scheduler(store=url)
+            site.callback(other.store.close)
+            with pytest.raises(ValueError, match="another database") as caught:
+                app.call(other, "schedule_durable", "elsewhere", "responses", connection=app.connection)
+            assert postgres.server.PASSWORD not in str(caught.value)
+        order(app, "after")
+    app.disconnect()
+    with pytest.raises(ValueError, match=r"cannot be used: .*closed"):
+        app.join("schedule_durable", "closed", "responses")
+    assert stored(site, jobs) == ["after", "before"]
+
+
+@pytest.mark.parametrize("library", ["psycopg", "psycopg-async", "django-sqlite", "django-postgres"])
+def test_outside_a_transaction_the_call_commits_as_any_statement_would(jobs, app):
+    app.join("schedule_durable", "job", "responses")
+    assert [job.id for job in jobs.store.jobs()] == ["job"]
+
+
+@pytest.mark.parametrize("library", ["psycopg", "sqlalchemy-asyncpg-session", "django-postgres"])
+def test_on_postgres_an_open_transaction_holds_up_no_other_job(site, jobs, app):
+    released = threading.Event()
+    jobs.handler("linger")(lambda: released.wait(PATIENCE))
+    with jobs:
+        running, _ = jobs.schedule_durable("running", "linger"), jobs.schedule_durable("voted", "responses", **WAIT)
+        until(lambda: running.state is JobState.RUNNING)
+        jobs.schedule_durable("due soon", "responses", delay=0.05)
+        with app.transaction():
+            order(app, "declared", **WAIT)
+            app.join("process_response", "voted", sender="payment")
+            app.join("cancel", "due soon")
+            app.join("cancel", "running")
+            released.set()
+            for number in range(5):
+                other = jobs.schedule_durable(f"other-{number}", "responses", delay=0.02 * number, **WAIT)
+                jobs.process_response(other.id, number, sender="payment")
+                assert other.result(PATIENCE) == {"payment": number}
+    assert "store_error" not in [event.kind for event in jobs.events]
+
+
+@pytest.mark.parametrize("library", [name for name in LIBRARIES if "async" in name or "aio" in name])
+def test_a_call_that_waits_for_a_lock_leaves_the_loop_free(site, jobs, app):
+    async def declare_under(lock):
+        call = asyncio.create_task(jobs.schedule_durable_async("job", "responses", connection=app.connection))
+        # Only the loop can let go of the lock.
+        assert not (await asyncio.wait([call], timeout=0.05))[0]
+        lock.close()
+        return await call
+
+    jobs.store.open()
+    with app.transaction(), contextlib.ExitStack() as lock:
+        lock.enter_context(site.locked())
+        job = app.runner.run(declare_under(lock))
+    assert job.state is JobState.QUEUED
+
+
+@pytest.mark.parametrize("library", ["psycopg-async"])
+def test_a_cancelled_call_is_undone_before_the_application_goes_on(site, jobs, app):
+    async def give_up():
+        call = asyncio.create_task(jobs.schedule_durable_async("job", "responses", connection=app.connection))
+        await asyncio.to_thread(until, lambda: site.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        call.cancel()
+        await asyncio.wait([call])
+        return call.cancelled()
+
+    jobs.store.open()
+    with app.transaction():
+        with site.locked():
+            assert app.runner.run(give_up())
+        order(app, "next")
+    assert stored(site, jobs) == ["next"]
+
+
+@pytest.mark.parametrize("library", ["psycopg"])
+def test_a_serialization_failure_is_the_librarys_own_error_so_that_its_retries_work(jobs, app):
+    import psycopg
+
+    jobs.schedule_durable("job", "responses", delay=3600)
+    with pytest.raises(psycopg.errors.SerializationFailure), app.transaction():
+        app.sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        app.sql("SELECT 1")
+        jobs.store.pause("job")
+        app.join("cancel", "job")
+
+
+@pytest.mark.parametrize("library", ["psycopg"])
+def test_a_transaction_that_has_failed_already_is_refused(app):
+    with abandoned(), app.transaction():
+        with pytest.raises(Exception, match="division by zero"):
+            app.sql("SELECT 1 / 0")
+        with pytest.raises(ValueError, match=r"cannot be used: .*aborted"):
+            app.join("schedule_durable", "job", "responses")
+        raise Abandon
+
+
+@pytest.mark.parametrize("library", ["psycopg-async"])
+def test_what_is_no_connection_for_this_call_is_a_type_error(jobs, app):
+    with pytest.raises(TypeError, match="ends in _async"):
+        jobs.schedule_durable("job", "responses", connection=app.connection)
+    with pytest.raises(TypeError, match=r"not builtins\.str"):
+        jobs.cancel("job", connection="postgresql://")
+
+
+def test_the_async_forms_take_a_sync_connection_that_another_thread_may_use(sqlite):
+    jobs = sqlite.scheduler()
+    jobs.store.open()
+    with contextlib.closing(sqlite3.connect(sqlite.path, check_same_thread=False)) as connection, connection:
+        asyncio.run(jobs.schedule_durable_async("job", "later", connection=connection))
+        assert jobs.store.jobs() == []
+    with contextlib.closing(sqlite3.connect(sqlite.path)) as connection, pytest.raises(ValueError, match="thread"):
+        asyncio.run(jobs.cancel_async("job", connection=connection))
+    assert [job.state for job in jobs.store.jobs()] == [JobState.QUEUED]

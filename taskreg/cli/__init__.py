@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from taskreg import __version__
 from taskreg.common.text import plain
 from taskreg.errors import TaskregError
 
@@ -17,7 +18,7 @@ COMMANDS = {
     "ping": "check that a node answers",
     "call": "send one request to a node and print its reply",
     "run": "run a scheduler until SIGTERM",
-    "jobs": "list, show, cancel, retry or remove durable jobs",
+    "jobs": "look at durable jobs, change or answer them, or back them up",
     "top": "watch durable jobs",
 }
 
@@ -29,6 +30,7 @@ class CommandError(TaskregError):
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="taskreg", description="Quorum demos, frames and durable jobs.")
+    parser.add_argument("--version", action="version", version=f"taskreg {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")

@@ -51,6 +51,25 @@ def timestamp(moment: datetime | None) -> str:
     return "" if moment is None else moment.isoformat(" ", "seconds").replace("+00:00", "Z")
 
 
+def state(job: StoredJob) -> str:
+    return f"{job.state}, paused" if job.is_paused else job.state
+
+
+def answers(job: StoredJob) -> str:
+    """Who has answered the job's quorum, and who has not."""
+    if job.wait is None:
+        return ""
+    wait = job.wait
+    groups = {"yes": wait.responses, "no": wait.refused, "late": wait.late, "silent": wait.silent}
+    return "; ".join(f"{word}: {', '.join(senders)}" for word, senders in groups.items() if senders)
+
+
+def time_left(job: StoredJob) -> str:
+    if job.wait is None or job.wait.until is None:
+        return ""
+    return span(max(0, (job.wait.until - job.seen_at).total_seconds()))
+
+
 def schedule(job: StoredJob) -> str:
     options = job.options
     if "cron" in options:

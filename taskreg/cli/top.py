@@ -1,4 +1,4 @@
-"""`taskreg top`: a live view of a job store."""
+"""`taskreg top`: a live view of a job store. It only reads, so it is safe beside workers of any release."""
 
 from __future__ import annotations
 
@@ -10,7 +10,16 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from taskreg.cli import CommandError
-from taskreg.cli.stored import add_store_option, existing_store, relative, schedule, timestamp
+from taskreg.cli.stored import (
+    add_store_option,
+    answers,
+    existing_store,
+    relative,
+    schedule,
+    state,
+    time_left,
+    timestamp,
+)
 from taskreg.common.text import plain
 from taskreg.jobs import JobState, Store, StoredJob, StoreUnavailable, Urgency
 from taskreg.jobs.errors import missing_extra
@@ -34,24 +43,26 @@ _STYLES: dict[object, str] = {
     Urgency.EXCEEDED: "bold red reverse",
 }
 # The lines that are not rows of jobs.
-_FRAME_LINES = 13
+_FRAME_LINES = 16
 # A large store is read less often, so that watching takes at most this share of its time.
 _BUSY_SHARE = 0.2
 
 _COLUMNS: dict[str, Callable[[StoredJob], Text]] = {
     "ID": lambda job: _text(job.id),
     "Handler": lambda job: _text(job.handler),
-    "State": lambda job: _text(job.state, _STYLES.get(job.state, "")),
+    "State": lambda job: _text(state(job), _STYLES.get(job.state, "")),
     "Owner": lambda job: _text(job.owner or ""),
     "Try": lambda job: _text(job.attempts),
     "Urgency": lambda job: _text(job.urgency.name.lower() if job.deadline_at else "", _STYLES.get(job.urgency, "")),
     "Lease ends": lambda job: _text(relative(job.lease_until, job.seen_at)),
     "Due": lambda job: _text(relative(job.next_run, job.seen_at)),
     "Schedule": lambda job: _text(f"after {', '.join(job.waiting_for)}" if job.waiting_for else schedule(job)),
+    "Answers": lambda job: _text(answers(job)),
+    "Time left": lambda job: _text(time_left(job)),
     "When": lambda job: _text(relative(job.failed_at, job.seen_at)),
     "Error": lambda job: _text(job.last_error or ""),
 }
-_STRETCHY = {"ID": 3, "Handler": 2, "Owner": 3, "Schedule": 3, "Error": 6}
+_STRETCHY = {"ID": 3, "Handler": 2, "Owner": 3, "Schedule": 3, "Answers": 6, "Error": 6}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -81,22 +92,35 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _view(store: Store, height: int) -> RenderableType:
-    room = max(3, height - _FRAME_LINES)
+    room = max(4, height - _FRAME_LINES)
     counts = store.counts()
     running = sorted(store.jobs([JobState.RUNNING]), key=lambda job: -job.urgency)
     upcoming = store.jobs([JobState.QUEUED, JobState.WAITING, JobState.SCHEDULED], order="next_run", limit=room)
+    waits = [job for job in store.jobs([JobState.WAITING], order="next_run", limit=room) if time_left(job)]
+    upcoming = [job for job in upcoming if not time_left(job)]
     failures = store.jobs(order="failed_at", limit=room)
-    shares = _share_out(room, [len(running), len(upcoming), len(failures)])
-    owners = ", ".join(f"{owner} ({count})" for owner, count in Counter(job.owner for job in running).most_common())
-    states = [_text(f"{count:,} {state}", _STYLES.get(state, "")) for state, count in counts.items() if count]
+    shares = _share_out(room, [len(running), len(waits), len(upcoming), len(failures)])
+    states = [_text(f"{count:,} {name}", _STYLES.get(name, "")) for name, count in counts.items() if count]
     return Group(
         _text(f"{timestamp(datetime.now(UTC))}  {store.name}", "bold"),
         Text("  ", no_wrap=True, overflow="ellipsis").join(states or [_text("no jobs")]),
-        _text(f"Owners: {owners or 'none'}"),
+        _text(f"Workers: {_workers(store, running) or 'none'}"),
         _section("Running", running[: shares[0]], "ID", "Handler", "Owner", "Try", "Urgency", "Lease ends"),
-        _section("Next", upcoming[: shares[1]], "ID", "Handler", "State", "Due", "Urgency", "Schedule"),
-        _section("Recent failures", failures[: shares[2]], "ID", "State", "When", "Error"),
+        _section("Waiting for answers", waits[: shares[1]], "ID", "Handler", "Time left", "Answers"),
+        _section("Next", upcoming[: shares[2]], "ID", "Handler", "State", "Due", "Urgency", "Schedule"),
+        _section("Recent failures", failures[: shares[3]], "ID", "State", "When", "Error"),
     )
+
+
+def _workers(store: Store, running: list[StoredJob]) -> str:
+    """An owner that holds claims and has not checked in may have died."""
+    busy = Counter(job.owner for job in running)
+    sizes = {each.owner: each.workers for each in store.schedulers()}
+    loads = {owner: f"{count} claimed" for owner, count in busy.most_common()}
+    loads |= {
+        owner: f"{busy[owner]} of {size} busy" if busy[owner] else f"{size} idle" for owner, size in sizes.items()
+    }
+    return ", ".join(f"{owner} ({load})" for owner, load in loads.items())
 
 
 def _share_out(room: int, wanted: list[int]) -> list[int]:

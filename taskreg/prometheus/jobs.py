@@ -38,6 +38,19 @@ def families(schedulers: Sequence[Scheduler]) -> Iterator[Metric]:
 
     for field, (name, meaning) in _GAUGES.items():
         yield GaugeMetricFamily(f"taskreg_jobs_{name}", meaning, value=total(field))
+    # Schedulers on one store see the same backlog. One that is not entered has not counted it.
+    backlogs = {
+        scheduler.store.name: stats
+        for scheduler, stats in zip(schedulers, every, strict=True)
+        if scheduler.store is not None and stats.backlog is not None
+    }
+    if backlogs:
+        due = sum(stats.backlog or 0 for stats in backlogs.values())
+        age = max(stats.oldest_due_age or 0.0 for stats in backlogs.values())
+        yield GaugeMetricFamily("taskreg_jobs_backlog", "Durable jobs that are due and unclaimed.", value=due)
+        yield GaugeMetricFamily(
+            "taskreg_jobs_oldest_due_seconds", "How long the oldest of them has been due.", value=age
+        )
     for field, (name, meaning) in _COUNTERS.items():
         yield CounterMetricFamily(f"taskreg_jobs_{name}", meaning, value=total(field))
     ended = CounterMetricFamily(

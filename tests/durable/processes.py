@@ -9,17 +9,18 @@ from pathlib import Path
 
 
 class Fleet:
-    def __init__(self, site, folder, lease=0.5, **environment):
+    def __init__(self, site, folder, lease=0.5, program="worker", **environment):
         self._site = site
         self._folder = folder
+        self._program = program
         self._environment = os.environ | {"TASKREG_STORE": site.url, "LEASE": str(lease)} | environment
-        shutil.copy(Path(__file__).with_name("worker.py"), folder)
+        shutil.copy(Path(__file__).with_name(f"{program}.py"), folder)
         (folder / "runs").touch()
 
-    def start(self, *options):
-        command = [sys.executable, "-m", "taskreg", "run", "worker:jobs", *options]
+    def start(self, *options, **environment):
+        command = [sys.executable, "-m", "taskreg", "run", f"{self._program}:jobs", *options]
         with open(self._folder / "log", "a") as log:
-            process = subprocess.Popen(command, cwd=self._folder, env=self._environment, stderr=log)
+            process = subprocess.Popen(command, cwd=self._folder, env=self._environment | environment, stderr=log)
         self._site.callback(process.wait)
         self._site.callback(process.kill)
         return process

@@ -216,9 +216,7 @@ class Node:
         session = self._session
         if session is not None and session.is_open:
             return session.client
-        raise NodeClosed(
-            f"node {self.name} is not running: use `async with`, `with`, or `await node.start()`"
-        )
+        raise NodeClosed(f"node {self.name} is not running: use `async with`, `with`, or `await node.start()`")
 
     def stats(self) -> NodeStats:
         """The counts so far, from any thread."""

@@ -127,6 +127,7 @@ class Session:
             self.reactor,
             self.loop,
             context,
+            int(TICK * NS_PER_SECOND),
             state.counts,
             lambda error: self.attachment.handler_failed(error),
         )
@@ -148,7 +149,7 @@ class Session:
         try:
             while True:
                 await asyncio.sleep(TICK)
-                self.server.tick(int(TICK * NS_PER_SECOND))
+                self.server.tick()
                 self.attachment.tick()
                 for peer in list(self.client.peers.values()):
                     peer.tick()

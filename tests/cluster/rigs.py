@@ -47,7 +47,7 @@ class Rig:
             finally:
                 for node in self.nodes.values():
                     await node.close()
-            assert complaints == []
+            assert complaints == [], complaints
             assert asyncio.all_tasks() == {asyncio.current_task()}
 
         self._run(main())

@@ -57,8 +57,11 @@ def test_a_request_that_is_polled_gives_each_waiter_its_true_outcome(sim):
         for _ in range(2):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(asyncio.shield(task), 0.05)
+        wrappers = [wrapper for wrapper in asyncio.all_tasks() if wrapper.get_coro() is task]
         errors = await asyncio.gather(failure(task), failure(asyncio.create_task(task)), failure(asyncio.shield(task)))
         assert [error.code for error in errors] == [ErrorCode.REFUSED] * 3
+        # What `shield` made for the two polls has ended the same way.
+        assert [wrapper.exception().code for wrapper in wrappers] == [ErrorCode.REFUSED] * 2
 
 
 def test_a_generated_id_may_be_given_to_another_action(sim):

@@ -68,6 +68,25 @@ def test_on_a_new_connection_a_later_frame_shows_how_long_the_earlier_have_waite
         assert (starts, fed.node.stats().expired) == ([], 1)
 
 
+@pytest.mark.parametrize("stall", ["the process is stopped", "a handler blocks"])
+def test_a_first_request_that_may_have_expired_during_a_stall_is_not_run(stall):
+    @hand_fed()
+    async def scenario(fed):
+        starts = taking(fed, 0)
+        fed.node.handler("block")(lambda request: fed.clock.advance(3))
+        frames = [fed.frame("work", 1), fed.frame("work", 10)]
+        if stall == "a handler blocks":
+            fed.deliver(fed.frame("block", 0), process="another")
+            fed.answers.clear()
+        else:
+            fed.clock.advance(3)
+        for frame in frames:
+            fed.deliver(frame)
+        await asyncio.sleep(0.001)
+        fed.deliver(fed.frame("work", 1))
+        assert fed.statuses() == [Status.OVERLOADED, Status.OK, Status.OK] and len(starts) == 2
+
+
 @pytest.mark.parametrize("jump", [-3600, 3600])
 def test_a_callers_clock_that_jumps_as_after_a_suspend_is_soon_followed(jump):
     @hand_fed()

@@ -1,5 +1,7 @@
 import asyncio
 import gc
+import itertools
+import random
 import socket
 import time
 import tracemalloc
@@ -223,3 +225,22 @@ def test_listening_beyond_loopback_needs_tls_or_consent(host):
     with pytest.raises(ValueError, match="insecure=True"):
         Node("a", f"tcp://{host}:7001")
     assert Node("a", f"tcp://{host}:7001", insecure=True).url == f"tcp://{host}:7001"
+
+
+def test_frames_of_any_size_arrive_whole_however_the_stream_is_cut(tcp):
+    chance = random.Random(5)
+    bodies = [chance.randbytes(chance.choice([0, 9, 32_600, 32_768, 70_000, 70_001, 300_000])) for _ in range(40)]
+    frames = [Message(uuid.uuid4(), kind=Kind.REQUEST, action="echo", body=body).encode() for body in bodies]
+    ends = list(itertools.accumulate(len(frame) + 4 for frame in frames))
+    cuts = sorted({0, ends[-1], *[end + chance.randint(-6, 6) for end in ends[:-1] * 3]})
+    stream = b"".join(map(size_prefixed, frames))
+
+    @tcp.run
+    async def scenario():
+        [b] = await tcp.start("b")
+        async with Wire.to(b) as wire:
+            for start, end in itertools.pairwise(cuts):
+                wire.writer.write(stream[start:end])
+                await asyncio.sleep(0.001)
+            assert [(await wire.read()).body for _ in bodies] == bodies
+        await until(lambda: not b.stats().buffer_bytes)

@@ -227,8 +227,7 @@ class Client:
         self._empty_inbox()
         self._is_closed = True
         for peer in list(self.peers.values()):
-            peer.send_releases()
-            peer.flush()
+            peer.flush_releases()
 
     def close_links(self) -> None:
         for peer in self.peers.values():

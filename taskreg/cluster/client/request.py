@@ -118,6 +118,10 @@ class RequestTask(QuorumTask[object]):
         responses = self._responses()
         return responses[0] if self._gives_one else responses
 
+    def _observe(self, name: str) -> None:
+        request = self._request
+        QuorumTask._observe(self, name if request is None else f"request {request.action}")
+
     def _tids(self) -> list[UUID]:
         return [UUID(bytes=self._key[:16])]
 

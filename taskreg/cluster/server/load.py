@@ -3,7 +3,8 @@
 
 A request can wait where its receiver cannot see it: in a socket's buffer, or in a broker. But each frame carries its
 sending time by the caller's clock, and the least difference from our clock that we have lately seen stands for no
-delay. The clocks need not agree.
+delay. The clocks need not agree. Only a caller's first frames have nothing to be compared with: if they are read just
+after the node has stalled, they may have waited for as long as the stall lasted.
 
 Dropping what has expired is not enough under overload. A first-come queue then settles where each request starts just
 before its deadline, and every answer is late. So when requests keep being lost to the queue, those that have waited a
@@ -14,6 +15,8 @@ from __future__ import annotations
 
 from typing import Final, final
 
+from mypy_extensions import i64
+
 START: Final = 0
 EXPIRED: Final = 1
 SHED: Final = 2
@@ -23,34 +26,60 @@ SHED_REASON: Final = "the request waited too long in a queue"
 _STANDING_NS: Final = 50_000_000
 # Losses further apart than this, or than their timeouts, are separate events.
 _LEAST_GAP_NS: Final = 250_000_000
+# A handler that keeps the loop for this long is a stall, and what waited for it has been read this long after it.
+_STALL_NS: Final = 50_000_000
 # However busy the node is, it looks afresh at its callers' clocks after this many ticks, since clocks drift.
 _LONGEST_EPOCH: Final = 30
 
 
 @final
 class Load:
-    """What a node knows of its own queues."""
+    """What a node knows of its own queues. `interval` is how far apart its ticks come when the loop is free."""
 
-    def __init__(self, now: int) -> None:
+    def __init__(self, now: int, interval: int) -> None:
         # Counts the ticks in which the node kept up, when whatever delay it saw was not of its own making.
         self.epoch = 0
         self._ticks_behind = 0
         self._ticked_at = now
+        self._interval = interval
+        self._awake_at = now
+        self._stall_began = now
+        self._stall_ended = now - _STALL_NS
         self._busy = 0
         self._has_backlog = False
         self._first_loss = 0
         self._losing_until = -1
         self._shedding_until = -1
 
-    def worked(self, duration: int) -> None:
-        self._busy += duration
+    def worked(self, began: int, ended: int) -> None:
+        """Handlers kept the loop between these times."""
+        self._busy += ended - began
+        self._awake_at = ended
+        if ended - began >= _STALL_NS:
+            self._stall_began = began
+            self._stall_ended = ended
+
+    def awake(self, now: int) -> None:
+        """The loop is running. If a tick is overdue, it has not been."""
+        if self._is_overdue(now) and self._awake_at < now - _STALL_NS:
+            self._stall_began = self._awake_at
+            self._stall_ended = now
+        self._awake_at = now
+
+    def _is_overdue(self, now: int) -> bool:
+        return now - self._ticked_at > self._interval + self._interval // 4
+
+    def unseen_wait(self, now: int) -> int:
+        """How long a frame that is read now may have waited for a stall to end."""
+        return now - self._stall_began if now - self._stall_ended < _STALL_NS else 0
 
     def note_backlog(self) -> None:
         self._has_backlog = True
 
-    def tick(self, now: int, interval: int) -> bool:
-        """Whether a new epoch begins. `interval` is how far apart ticks come when the loop is free."""
-        kept_up = now - self._ticked_at < interval + interval // 4 and self._busy < interval // 2
+    def tick(self, now: int) -> bool:
+        """Whether a new epoch begins."""
+        self.awake(now)
+        kept_up = not self._is_overdue(now) and self._busy < self._interval // 2
         self._ticks_behind = 0 if kept_up and not self._has_backlog else (self._ticks_behind + 1) % _LONGEST_EPOCH
         self._ticked_at = now
         self._busy = 0
@@ -85,6 +114,11 @@ class Load:
             self._shedding_until = self._losing_until
 
 
+def _nanoseconds(microseconds: int) -> int:
+    """In machine arithmetic. The bits that are masked count centuries, and no difference of two times shows them."""
+    return i64(microseconds & 0xF_FFFF_FFFF_FFFF) * 1000
+
+
 def _has_waited(deadline: int, allowed: int, now: int) -> bool:
     return deadline - now < allowed - allowed // 4
 
@@ -97,9 +131,17 @@ class CallerClock:
         self._epoch = -1
         self._least_now = 0
         self._least = 0
+        # How much longer than they seem its frames may have waited.
+        self.doubt = 0
+
+    def is_new(self) -> bool:
+        return self._epoch < 0
+
+    def set_doubt(self, doubt: int) -> None:
+        self.doubt = doubt
 
     def observe(self, sent_us: int, arrived: int, epoch: int) -> None:
-        difference = arrived - sent_us * 1000
+        difference = arrived - _nanoseconds(sent_us)
         if epoch != self._epoch:
             self._least = difference if self._epoch < 0 else self._least_now
             self._least_now = difference
@@ -109,4 +151,4 @@ class CallerClock:
 
     def undelayed(self, sent_us: int, arrived: int) -> int:
         """When a frame would have arrived, by our clock, if it had not waited on the way."""
-        return min(arrived, sent_us * 1000 + self._least) if sent_us else arrived
+        return min(arrived, _nanoseconds(sent_us) + self._least) if sent_us else arrived

@@ -15,6 +15,8 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Final, final
 
+from mypy_extensions import mypyc_attr
+
 from taskreg.cluster.counts import HandlerCounts
 from taskreg.common.durations import NS_PER_SECOND
 
@@ -64,13 +66,23 @@ class Scope:
             block = self._recent = self.blocks.get(_block_key(raw_id)) if self.blocks else None
         return block
 
+    def clear(self) -> None:
+        self.records.clear()
+        self.blocks.clear()
+        self.account.large.clear()
+        self._recent = None
+
     def remove_block(self, block: Block) -> None:
         del self.blocks[block.key]
         self._recent = None
 
 
+@mypyc_attr(acyclic=True)
 class Kept:
-    """Something that is kept until a whole second of the node's clock."""
+    """Something that is kept until a whole second of the node's clock.
+
+    The garbage collector does not see these, so the cache itself breaks their cycle with the scope.
+    """
 
     def __init__(self, scope: Scope, key: bytes) -> None:
         self.scope: Final = scope
@@ -81,6 +93,7 @@ class Kept:
 
 
 @final
+@mypyc_attr(acyclic=True)
 class Record(Kept):
     """One transaction, under its ID."""
 
@@ -88,9 +101,11 @@ class Record(Kept):
         Kept.__init__(self, scope, raw_id)
         # Empty while the handler runs, and once it has been dropped.
         self.answer = b""
+        self.is_running = True
 
 
 @final
+@mypyc_attr(acyclic=True)
 class Block(Kept):
     """A bit for each of the 4,096 released transactions whose IDs differ only in their last 12 bits."""
 
@@ -163,18 +178,17 @@ class ReplayCache:
 
     def finish(self, record: Record, answer: bytes, now: int) -> None:
         record.answer = answer
+        record.is_running = False
         self._charge(record.scope, len(answer))
         # Copies that came while the handler kept the loop have not been read yet.
         self.keep(record, now)
-        self._file(record)
         if len(answer) > _LARGE_ANSWER:
             record.scope.account.large[record] = None
             self.make_room(record.scope)
 
     def discard(self, record: Record) -> None:
-        due = self._by_second.get(record.filed)
-        if due is not None:
-            due.discard(record)
+        if record.filed >= 0 and record.filed in self._by_second:
+            self._by_second[record.filed].discard(record)
         if len(record.answer) > _LARGE_ANSWER:
             del record.scope.account.large[record]
         del record.scope.records[record.key]
@@ -184,7 +198,7 @@ class ReplayCache:
     def release(self, scope: Scope, raw_id: bytes) -> None:
         """The caller has its answer: keep only the fact that the handler ran."""
         record = scope.records.get(raw_id)
-        if record is None or record.filed < 0:
+        if record is None or record.is_running:
             return
         self.discard(record)
         block = scope.block_of(raw_id)
@@ -200,8 +214,11 @@ class ReplayCache:
     def expire(self, horizon: int) -> None:
         """Let go of what was to be kept only until `horizon`."""
         second = horizon // NS_PER_SECOND
+        self._file_new_records()
         for due in [due for due in self._by_second if due <= second]:
             for kept in self._by_second.pop(due):
+                if isinstance(kept, Record) and kept.is_running:
+                    self.keep(kept, horizon)
                 if kept.until > second:
                     self._file(kept)
                 elif isinstance(kept, Record):
@@ -218,7 +235,20 @@ class ReplayCache:
             if not account.scopes:
                 del self._accounts[sender]
 
+    def _file_new_records(self) -> None:
+        """Most records are released within a tick, and so are never filed."""
+        for scope in self._scopes():
+            for record in reversed(scope.records.values()):
+                if record.filed >= 0:
+                    break
+                self._file(record)
+
+    def _scopes(self) -> list[Scope]:
+        return [scope for account in self._accounts.values() for scope in account.scopes.values()]
+
     def clear(self) -> None:
+        for scope in self._scopes():
+            scope.clear()
         self._accounts = {}
         self._by_second = {}
         self._recent = None

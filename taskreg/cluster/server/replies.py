@@ -48,6 +48,7 @@ class Batch:
     """Messages that arrived together. `size` is what they cost to keep."""
 
     def __init__(self, messages: list[Message], replies: Replies, arrived: int, size: int) -> None:
+        self.doubt: Final = replies.caller.clock.doubt
         self.replies: Final = replies
         self.arrived: Final = arrived
         self.size: Final = size

@@ -35,6 +35,8 @@ from taskreg.wire.message import Message
 
 # Each resend that joins is answered, up to the latest this many.
 _MOST_JOINED: Final = 64
+# Coroutines begun in one turn. More would wait in the loop's queue, where the garbage collector keeps visiting them.
+_MOST_NEW: Final = 48
 _get_ident: Final[Callable[[], int]] = get_ident
 
 
@@ -156,6 +158,9 @@ class Runner(Batched):
         else:
             run.follow(result, now)
 
+    def is_turn_full(self) -> bool:
+        return len(self._new) >= _MOST_NEW
+
     def end_slice(self) -> None:
         """The server has begun all that it will in this turn, so the flush will come after their first steps."""
         if self._new:
@@ -164,7 +169,7 @@ class Runner(Batched):
     def flush(self) -> None:
         new = self._new
         self._new = []
-        self.load.worked(self.reactor.now_ns() - self._turn_began)
+        self.load.worked(self._turn_began, self.reactor.now_ns())
         for run in new:
             run.watch_deadline()
 

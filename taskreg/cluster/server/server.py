@@ -20,7 +20,7 @@ from taskreg.cluster.limits import Limits
 from taskreg.cluster.names import FAILED, NS_PER_MS, OK, PING, RELEASE, UNKNOWN_ACTION
 from taskreg.cluster.server.answers import Answers
 from taskreg.cluster.server.buffers import Buffers
-from taskreg.cluster.server.load import EXPIRED, SHED, SHED_REASON, Load
+from taskreg.cluster.server.load import EXPIRED, SHED, SHED_REASON, CallerClock, Load
 from taskreg.cluster.server.replay import Record, ReplayCache
 from taskreg.cluster.server.replies import Batch, Caller, Replies
 from taskreg.cluster.server.running import Handler, Runner
@@ -50,6 +50,7 @@ class Server:
         reactor: Reactor,
         loop: AbstractEventLoop,
         context: Context,
+        tick_interval: int,
         counts: HandlerCounts,
         on_failure: Callable[[BaseException], None],
     ) -> None:
@@ -62,7 +63,7 @@ class Server:
         self._counts: Final = counts
         self._flusher: Final = Flusher(loop, context)
         self._ticked_at: int = reactor.now_ns()
-        self._load: Final = Load(self._ticked_at)
+        self._load: Final = Load(self._ticked_at, tick_interval)
         self._cache: Final = ReplayCache(limits.replay_bytes, counts)
         self.buffers: Final = Buffers(limits.buffer_bytes, counts)
         self.answers: Final = Answers(name, cluster, limits, counts, self.buffers, on_failure)
@@ -100,6 +101,7 @@ class Server:
         if self._is_closed:
             return
         arrived: int = self._reactor.now_ns()
+        self._load.awake(arrived)
         caller = replies.caller
         messages: list[Message] = []
         size = latest = 0
@@ -114,9 +116,16 @@ class Server:
         finally:
             # The latest has waited least, and shows how long the others have.
             if latest:
-                caller.clock.observe(latest, arrived, self._load.epoch)
+                self._observe(caller.clock, latest, arrived)
             if messages:
                 self._take(Batch(messages, replies, arrived, size))
+
+    def _observe(self, clock: CallerClock, sent_us: int, arrived: int) -> None:
+        if clock.is_new() and self._load.unseen_wait(arrived):
+            # What is read in a later turn can be compared with these frames.
+            clock.set_doubt(self._load.unseen_wait(arrived))
+            self._loop.call_soon(clock.set_doubt, 0, context=self._context)
+        clock.observe(sent_us, arrived, self._load.epoch)
 
     def resume(self, caller: Caller) -> None:
         """A congested caller reads its replies again, or has gone."""
@@ -132,11 +141,11 @@ class Server:
 
     # What the session calls.
 
-    def tick(self, interval: int) -> None:
+    def tick(self) -> None:
         now: int = self._reactor.now_ns()
         # Only a request with a sending time is known for a stale copy once its record has gone. While others may
         # be waiting unread, records stay. And a whole tick must pass, in which what a stall held up is read.
-        if self._load.tick(now, interval) or not self._saw_unstamped:
+        if self._load.tick(now) or not self._saw_unstamped:
             self._cache.expire(self._ticked_at)
             self._ticked_at = now
             self._saw_unstamped = False
@@ -178,7 +187,7 @@ class Server:
     def _take_turn(self) -> None:
         self._is_turn_due = False
         self._slice_left = _SLICE_NS
-        while self._waiting and self._slice_left > 0 and not self._is_closed:
+        while self._waiting and self._slice_left > 0 and not self.runner.is_turn_full() and not self._is_closed:
             caller = self._waiting.popitem(last=False)[0]
             batch = caller.first()
             try:
@@ -197,16 +206,16 @@ class Server:
         now = began
         try:
             while not batch.is_done() and not self._is_closed:
-                if not refusal and (now >= stop or replies.caller.is_congested):
+                if not refusal and (now >= stop or replies.caller.is_congested or self.runner.is_turn_full()):
                     break
                 message = batch.take()
                 if message.is_request:
-                    now = self._serve(message, replies, batch.arrived, now, refusal)
+                    now = self._serve(message, batch, now, refusal)
                 elif message.is_response and message.action.startswith(RELEASE):
                     self._release(message)
         finally:
             self._slice_left -= now - began
-            self._load.worked(now - began)
+            self._load.worked(began, now)
             self.runner.end_slice()
             replies.flush()
 
@@ -226,9 +235,11 @@ class Server:
             message.cluster == self._cluster or not message.cluster
         )
 
-    def _serve(self, request: Message, replies: Replies, arrived: int, now: int, refusal: str) -> int:
+    def _serve(self, request: Message, batch: Batch, now: int, refusal: str) -> int:
         """Gives the time afterwards."""
         answers = self.answers
+        replies = batch.replies
+        arrived = batch.arrived
         if not self._is_for_us(request):
             replies.add(answers.misaddressed(request))
             return now
@@ -258,6 +269,8 @@ class Server:
             return now
         if verdict == SHED:
             refusal = SHED_REASON
+        elif deadline and now + batch.doubt >= deadline:
+            refusal = "the node was stalled for so long that the request may have expired"
         elif not self._is_accepting:
             refusal = "the node is closing"
         elif not refusal:

@@ -13,6 +13,7 @@ from typing import Any
 from taskreg.cluster.client.peer import Peer
 from taskreg.cluster.session import Session
 from taskreg.cluster.transports.base import Attachment, Link, Transport, split_url
+from taskreg.cluster.transports.receiving import ReadBuffers
 from taskreg.cluster.transports.tcp_accepted import AcceptedConnections
 from taskreg.cluster.transports.tcp_link import TcpLink
 from taskreg.cluster.transports.tls import Tls
@@ -66,7 +67,8 @@ class TcpAttachment(Attachment):
         # Every connection, in either direction, and the tasks that dial.
         self._streams: set[asyncio.Transport] = set()
         self._dialers: set[asyncio.Task[None]] = set()
-        self._accepted = AcceptedConnections(session, self._streams, tls is not None)
+        self._buffers = ReadBuffers()
+        self._accepted = AcceptedConnections(session, self._streams, self._buffers, tls is not None)
         self._listener: asyncio.Server | None = None
 
     async def open(self) -> None:
@@ -84,13 +86,14 @@ class TcpAttachment(Attachment):
         self.url = _address(parts.hostname, self._listener.sockets[0].getsockname()[1])
 
     def link(self, peer: Peer) -> Link:
-        link = TcpLink(self._session, peer, self._tls, self._streams)
+        link = TcpLink(self._session, peer, self._tls, self._streams, self._buffers)
         self._dialers.add(link.dialer)
         link.dialer.add_done_callback(self._dialers.discard)
         return link
 
     def tick(self) -> None:
         self._accepted.tick()
+        self._buffers.tick()
 
     def close(self) -> None:
         # Not `Server.wait_closed`, which from Python 3.12 waits for every caller to hang up.

@@ -13,9 +13,9 @@ from typing import cast
 
 from taskreg.cluster.server.replies import Replies
 from taskreg.cluster.session import Session
+from taskreg.cluster.transports.receiving import FrameReceiver, ReadBuffers
 from taskreg.cluster.transports.tls import proved_names
 from taskreg.errors import ProtocolError
-from taskreg.wire.framing import FrameReader
 
 # What one connection may hold without asking: of a frame, of waiting requests, and of unwritten replies.
 _ALLOWANCE = 256 * 1024
@@ -24,7 +24,10 @@ _ALLOWANCE = 256 * 1024
 class AcceptedConnections:
     """A listener's connections, and those among them that wait for room."""
 
-    def __init__(self, session: Session, streams: set[asyncio.Transport], has_tls: bool) -> None:
+    def __init__(
+        self, session: Session, streams: set[asyncio.Transport], read_buffers: ReadBuffers, has_tls: bool
+    ) -> None:
+        self.read_buffers = read_buffers
         self.session = session
         self.has_tls = has_tls
         self._streams = streams
@@ -61,16 +64,16 @@ class AcceptedConnections:
         self.share_room()
 
 
-class Accepted(asyncio.Protocol):
+class Accepted(FrameReceiver):
     """One caller's connection."""
 
     _stream: asyncio.Transport
 
     def __init__(self, connections: AcceptedConnections) -> None:
+        super().__init__(connections.read_buffers, connections.session.limits.frame_bytes)
         self._connections = connections
         self._session = connections.session
         self._server = connections.session.server
-        self._reader = FrameReader(self._session.limits.frame_bytes)
         # What it is charged for: the frame that is arriving, and the replies that are unwritten.
         self._reserved = 0
         self._unwritten = 0
@@ -97,29 +100,25 @@ class Accepted(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._connections.remove(self, self._stream)
-        self._reader = FrameReader(1)
+        self._drop_partial_frame()
         self._wants_room = False
         self._free_room()
         self.resume_writing()
 
-    def data_received(self, data: bytes) -> None:
+    def _received(self, frames: list[bytes]) -> None:
         self._has_read = True
-        reader = self._reader
-        try:
-            if frames := reader.feed(data):
-                if self._reserved:
-                    self._free_room()
-                self._server.submit(frames, self._replies)
-            if reader.error is not None:
-                raise reader.error
-        except ProtocolError as error:
-            self._reject(error)
-            return
-        if reader.awaited > _ALLOWANCE and not self._reserved and not self._wants_room:
+        if frames:
+            if self._reserved:
+                self._free_room()
+            self._server.submit(frames, self._replies)
+            if self._caller.queued_bytes:
+                self._steer()
+
+    def _large_frame_begins(self, size: int) -> None:
+        if size > _ALLOWANCE:
             self._wants_room = True
-            self._connections.want_room(self, reader.awaited)
+            self._connections.want_room(self, size)
             self._connections.share_room()
-        if self._wants_room or self._caller.queued_bytes:
             self._steer()
 
     def take_room(self, size: int) -> None:
@@ -168,7 +167,7 @@ class Accepted(asyncio.Protocol):
 
     def tick(self, is_room_short: bool) -> None:
         """A stalled caller is let go after `Limits.silence`, and after two ticks if others need its room."""
-        is_arriving = bool(self._reader.buffered) and self._is_reading
+        is_arriving = self._is_mid_frame() and self._is_reading
         if self._caller.is_congested:
             unwritten = self._stream.get_write_buffer_size()
             # Its loop may only be busy, so its replies wait for it as long as they are in nobody's way.
@@ -183,5 +182,6 @@ class Accepted(asyncio.Protocol):
         self._stalled_ticks = self._stalled_ticks + 1 if is_stalled else 0
         is_in_the_way = is_room_short and (self._reserved or self._unwritten)
         if self._stalled_ticks >= (2 if is_in_the_way else self._session.limits.silence + 1):
-            self._reject(ProtocolError("it stalled in the middle of a frame"))
+            what = "does not read its replies" if self._caller.is_congested else "stalled in the middle of a frame"
+            self._reject(ProtocolError(f"it {what}"))
             self._stream.abort()

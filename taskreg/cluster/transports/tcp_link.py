@@ -11,10 +11,10 @@ from typing import Any, cast
 from taskreg.cluster.client.peer import Peer
 from taskreg.cluster.session import Session
 from taskreg.cluster.transports.base import Link, split_url
+from taskreg.cluster.transports.receiving import FrameReceiver, ReadBuffers
 from taskreg.cluster.transports.redial import Redial
 from taskreg.cluster.transports.tls import Tls, proved_names
 from taskreg.errors import ProtocolError
-from taskreg.wire.framing import FrameReader
 
 _log = logging.getLogger("taskreg.cluster")
 
@@ -22,7 +22,10 @@ _log = logging.getLogger("taskreg.cluster")
 class TcpLink(Link):
     """`streams` is where its connections are listed while they last, for the node to close."""
 
-    def __init__(self, session: Session, peer: Peer, tls: Tls | None, streams: set[asyncio.Transport]) -> None:
+    def __init__(
+        self, session: Session, peer: Peer, tls: Tls | None, streams: set[asyncio.Transport], buffers: ReadBuffers
+    ) -> None:
+        self._buffers = buffers
         self._session = session
         self._peer = peer
         self._tls = tls
@@ -38,6 +41,8 @@ class TcpLink(Link):
         stream = self._connection.stream
         if stream.is_closing():
             self._peer.pause()
+        elif len(parts) == 1:
+            stream.write(parts[0])
         else:
             stream.writelines(parts)
 
@@ -86,7 +91,7 @@ class TcpLink(Link):
         secure: dict[str, Any] = {} if tls is None else {"ssl": tls.for_dialing(), "server_hostname": name}
         async with asyncio.timeout(self._session.limits.silence):
             stream, connection = await self._session.loop.create_connection(
-                lambda: Dialed(self._session, self._peer, self._streams),
+                lambda: Dialed(self._session, self._peer, self._streams, self._buffers),
                 parts.hostname or "",
                 parts.port or 0,
                 **secure,
@@ -126,18 +131,18 @@ class TcpLink(Link):
         return ConnectionError(words)
 
 
-class Dialed(asyncio.Protocol):
+class Dialed(FrameReceiver):
     """One connection to a peer. It speaks for the peer only between `begin` and its end."""
 
     stream: asyncio.Transport
 
-    def __init__(self, session: Session, peer: Peer, streams: set[asyncio.Transport]) -> None:
+    def __init__(self, session: Session, peer: Peer, streams: set[asyncio.Transport], buffers: ReadBuffers) -> None:
+        super().__init__(buffers, session.limits.frame_bytes)
         self.ended: asyncio.Future[Exception] = session.loop.create_future()
         self.was_answered = False
         self._session = session
         self._peer = peer
         self._streams = streams
-        self._reader = FrameReader(session.limits.frame_bytes)
         self._is_in_use = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -172,19 +177,16 @@ class Dialed(asyncio.Protocol):
         if not self.ended.done():
             self.ended.set_result(error)
 
-    def data_received(self, data: bytes) -> None:
-        if not self._is_in_use:
-            self.drop(ConnectionError("the peer spoke before it was asked"))
-            return
-        try:
-            self._peer.receive(self._reader.feed(data))
-            if self._reader.error is not None:
-                raise self._reader.error
-        except ProtocolError as error:
-            self._session.server.report_junk(f"peer {self._peer.name}", error)
-            self.drop(ConnectionError(f"the peer sent junk: {error}"))
+    def _received(self, frames: list[bytes]) -> None:
+        if self._is_in_use:
+            self._peer.receive(frames)
+            self.was_answered = self.was_answered or bool(frames)
         else:
-            self.was_answered = True
+            self.drop(ConnectionError("the peer spoke before it was asked"))
+
+    def _reject(self, error: ProtocolError) -> None:
+        self._session.server.report_junk(f"peer {self._peer.name}", error)
+        self.drop(ConnectionError(f"the peer sent junk: {error}"))
 
     def pause_writing(self) -> None:
         if self._is_in_use:

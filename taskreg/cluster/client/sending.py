@@ -1,0 +1,207 @@
+# Compiled by mypyc.
+"""What waits to be written to one peer, and how it becomes frames.
+
+A request stays in the queue, unencoded, until the link can write at once. So it leaves with the time that it really
+has left, and never leaves after its deadline. Pings and releases go with the requests where they can, since a write
+of their own would wake the peer for nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Final, final
+
+from librt.strings import BytesWriter
+
+from taskreg.cluster.client.inflight import InFlight, Sent
+from taskreg.cluster.client.outbox import Outbox
+from taskreg.cluster.client.request import Request
+from taskreg.cluster.counts import PeerCounts
+from taskreg.cluster.errors import MessageTooLarge
+from taskreg.cluster.names import NS_PER_MS, OK, PING, PING_ID, RELEASE, REQUEST, RESPONSE
+from taskreg.wire.codec import MAX_TIMEOUT_MS, padding
+from taskreg.wire.envelope import Envelope
+
+# What a queued request costs beyond its payload.
+_QUEUE_OVERHEAD: Final = 640
+# A larger payload is handed to the link as it is, and not copied into its frame.
+_SHARED_PAYLOAD: Final = 8192
+# Releases join a write once there are this many, which is also the most in one frame.
+_RELEASE_COUNT: Final = 48
+# They get a write of their own once the peer holds this much for them. The rest go with the next tick.
+_RELEASE_BYTES: Final = 256 * 1024
+_ANSWER_OVERHEAD: Final = 256
+_MOST_ENVELOPES: Final = 64
+
+
+@final
+class SendQueue:
+    def __init__(self, outbox: Outbox, name: str, counts: PeerCounts, in_flight: InFlight) -> None:
+        self._outbox: Final = outbox
+        self._name: Final = name
+        self._counts: Final = counts
+        self._in_flight: Final = in_flight
+        self._requests: list[Request] = []
+        # Pings and releases, encoded.
+        self._notices: list[bytes] = []
+        # The keys of sends that cannot be made, and why.
+        self._rejected: list[tuple[bytes, BaseException]] = []
+        self._envelopes: dict[str, Envelope] = {}
+        # Action -> the IDs whose answers the peer need not keep.
+        self._answered: dict[str, list[bytes]] = {}
+        self._answered_count = 0
+        self._answered_bytes = 0
+
+    def has_requests(self) -> bool:
+        return len(self._requests) > 0
+
+    def has_notices(self) -> bool:
+        return len(self._notices) > 0
+
+    def add(self, request: Request) -> None:
+        cost = self._cost(request)
+        if self._requests and self._counts.queued_bytes + cost > self._outbox.queue_limit:
+            if self._requests[0].deadline <= self._outbox.reactor.now_ns():
+                self.drop_expired()
+            if self._requests and self._counts.queued_bytes + cost > self._outbox.queue_limit:
+                self.reject(request, ConnectionError("the send queue is full"))
+                return
+        self._requests.append(request)
+        self._counts.queued_bytes += cost
+
+    def reject(self, request: Request, error: BaseException) -> None:
+        self._rejected.append((request.key, error))
+
+    def take_rejected(self) -> list[tuple[bytes, BaseException]]:
+        rejected = self._rejected
+        self._rejected = []
+        return rejected
+
+    def take_through(self, stamp: int) -> list[bytes]:
+        """Remove the notices, and the requests that were queued by `stamp`, whose keys it gives."""
+        keys = [request.key for request in self._requests if request.stamp <= stamp]
+        self._keep([request for request in self._requests if request.stamp > stamp])
+        self._notices = []
+        return keys
+
+    def drop_expired(self) -> None:
+        now: int = self._outbox.reactor.now_ns()
+        self._keep([request for request in self._requests if self._is_wanted(request, now)])
+
+    def _keep(self, requests: list[Request]) -> None:
+        self._requests = requests
+        self._counts.queued_bytes = sum(self._cost(request) for request in requests)
+
+    def _cost(self, request: Request) -> int:
+        return len(request.payload_for(self._name)) + _QUEUE_OVERHEAD
+
+    def _is_wanted(self, request: Request, now: int) -> bool:
+        """Whether a queued request may still be sent. One that has expired counts as a silence."""
+        if request.is_withdrawn:
+            return False
+        if request.deadline <= now:
+            self._counts.silences += 1
+            return False
+        return True
+
+    # Notices.
+
+    def add_ping(self) -> None:
+        self._notify(REQUEST, PING, b"")
+
+    def release(self, action: str, raw_id: bytes, size: int) -> None:
+        """Only the silent are asked again, so the peer need not keep an answer that has come."""
+        ids = self._answered.get(action)
+        if ids is None:
+            ids = self._answered[action] = []
+        ids.append(raw_id)
+        self._answered_count += 1
+        self._answered_bytes += size + _ANSWER_OVERHEAD
+        if self._answered_bytes >= _RELEASE_BYTES:
+            self.add_releases()
+
+    def add_releases(self) -> None:
+        # As many to a frame as fit beside the longest names.
+        most = max(_RELEASE_COUNT, (self._outbox.batch_limit - 1280) // 16)
+        for action, ids in self._answered.items():
+            for first in range(0, len(ids), most):
+                self._notify(RESPONSE, RELEASE + action, b"".join(ids[first : first + most]))
+        self._answered = {}
+        self._answered_count = self._answered_bytes = 0
+
+    def _notify(self, kind: int, action: str, payload: bytes) -> None:
+        sent_us = _microseconds(self._outbox.reactor.now_ns())
+        self._notices.append(self._envelope(kind, action).frame(PING_ID, OK, 0, sent_us, payload))
+
+    # Frames.
+
+    def take_batch(self, with_requests: bool) -> list[bytes]:
+        """The pieces of as many frames as go in one write, which may be none if all have expired."""
+        stamp = self._outbox.next_stamp()
+        parts: list[bytes] = []
+        size = self._take_requests(parts, stamp) if with_requests else 0
+        if self._answered_count >= _RELEASE_COUNT:
+            self.add_releases()
+        while self._notices and (not size or size + len(self._notices[-1]) <= self._outbox.batch_limit):
+            size += len(self._notices[-1])
+            parts.append(self._notices.pop())
+        return parts
+
+    def _take_requests(self, parts: list[bytes], stamp: int) -> int:
+        outbox = self._outbox
+        now: int = outbox.reactor.now_ns()
+        sent_us = _microseconds(now)
+        out = BytesWriter()
+        size = taken = 0
+        sent: Sent | None = None
+        for request in self._requests:
+            payload = request.payload_for(self._name)
+            envelope = self._envelope_for(request)
+            frame_size = envelope.size(len(payload))
+            if size and size + frame_size + 4 > outbox.batch_limit:
+                break
+            taken += 1
+            self._counts.queued_bytes -= len(payload) + _QUEUE_OVERHEAD
+            if not self._is_wanted(request, now):
+                continue
+            if frame_size > outbox.frame_limit:
+                # The limit has fallen since it was queued, as a broker's can.
+                self.reject(request, MessageTooLarge.of("request", frame_size, outbox.frame_limit))
+                continue
+            size += frame_size + 4
+            left_ms = (request.deadline - now + NS_PER_MS - 1) // NS_PER_MS
+            if sent is None or sent.deadline != now + left_ms * NS_PER_MS:
+                sent = Sent(stamp, now, now + left_ms * NS_PER_MS)
+            self._in_flight.add(request.key, sent)
+            envelope.write_head(out, request.raw_id, OK, min(left_ms, MAX_TIMEOUT_MS), sent_us, len(payload))
+            if len(payload) > _SHARED_PAYLOAD:
+                parts += [out.getvalue(), payload]
+                out = BytesWriter()
+            else:
+                out.write(payload)
+            out.write(padding(len(payload)))
+        del self._requests[:taken]
+        if len(out):
+            parts.append(out.getvalue())
+        return size
+
+    def _envelope_for(self, request: Request) -> Envelope:
+        if not request.traceparent:
+            return self._envelope(REQUEST, request.action)
+        outbox = self._outbox
+        return Envelope(
+            REQUEST, outbox.name, request.action, outbox.cluster, self._name, request.traceparent, request.tracestate
+        )
+
+    def _envelope(self, kind: int, action: str) -> Envelope:
+        envelope = self._envelopes.get(action)
+        if envelope is None:
+            if len(self._envelopes) >= _MOST_ENVELOPES:
+                self._envelopes = {}
+            envelope = Envelope(kind, self._outbox.name, action, self._outbox.cluster, self._name)
+            self._envelopes[action] = envelope
+        return envelope
+
+
+def _microseconds(now: int) -> int:
+    """As `sent_us`, where 0 would mean that there is none."""
+    return max(1, now // 1000)

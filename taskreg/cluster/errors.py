@@ -23,4 +23,5 @@ class MessageTooLarge(TaskregError, ValueError):
 
     @classmethod
     def of(cls, what: str, size: int, limit: int) -> MessageTooLarge:
+        """The error for a request or a reply of `size` bytes."""
         return cls(f"a {what} of {size} bytes is too large: the limit is {limit}")

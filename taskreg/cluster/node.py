@@ -1,7 +1,7 @@
 """`Node`: one member of a cluster, which asks its peers and answers them.
 
 This is the public face. It checks what users give it and keeps what outlives a run; the work is done by the client and
-the server of its current `Session`.
+the server of its current `NodeSession`.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ from taskreg.cluster.errors import NodeClosed
 from taskreg.cluster.limits import Limits
 from taskreg.cluster.membership import Membership
 from taskreg.cluster.names import checked_action, checked_name
-from taskreg.cluster.server.running import Handler
-from taskreg.cluster.session import NodeState, Session
+from taskreg.cluster.server.running import ActionHandler
+from taskreg.cluster.session import NodeSession, NodeState
 from taskreg.cluster.stats import NodeStats, node_stats, peer_stats
 from taskreg.cluster.transports.base import Transport
 from taskreg.cluster.transports.nats import NatsTransport
@@ -80,7 +80,7 @@ class Node:
         self.registry = registry or TaskRegistry(driver=clock)
         self._state = NodeState(limits or Limits(), membership, registry is None, on_peer)
         self._url = self._transport.url
-        self._session: Session | None = None
+        self._session: NodeSession | None = None
         # For `with`: how many blocks are open, and the thread that runs the node meanwhile.
         self._blocks = 0
         self._thread: LoopThread | None = None
@@ -141,7 +141,9 @@ class Node:
             if action in self._state.handlers:
                 raise ValueError(f"node {self.name} already has a handler for {action!r}")
             wrapped = self._transport.wrap_handler(self.name, function)
-            self._state.handlers[action] = Handler(wrapped, iscoroutinefunction(function), bool(cancel), bool(thread))
+            self._state.handlers[action] = ActionHandler(
+                wrapped, iscoroutinefunction(function), bool(cancel), bool(thread)
+            )
             return function
 
         return register
@@ -240,7 +242,9 @@ class Node:
         context.run(transport.enter_context, self.name)
         # Only a simulation may repeat its IDs: a real node that restarts must not meet its old ones.
         chance = transport.driver.chance if transport.driver else None
-        session = Session(self, self._state, context, chance.randbytes if chance else None, serves, transport.attach)
+        session = NodeSession(
+            self, self._state, context, chance.randbytes if chance else None, serves, transport.attach
+        )
         self._session = session
         if self._state.owns_registry:
             await self.registry.__aenter__()

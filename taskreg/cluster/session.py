@@ -23,7 +23,7 @@ from taskreg.cluster.client.peer import Peer
 from taskreg.cluster.counts import HandlerCounts, PeerCounts
 from taskreg.cluster.limits import Limits
 from taskreg.cluster.membership import Membership
-from taskreg.cluster.server.running import Handler
+from taskreg.cluster.server.running import ActionHandler
 from taskreg.cluster.server.server import Server
 from taskreg.cluster.tracing import TRACE
 from taskreg.cluster.transports.local import LocalLink
@@ -81,12 +81,12 @@ class NodeState:
     membership: Membership
     owns_registry: bool
     on_peer: Callable[[str, bool], object] | None
-    handlers: dict[str, Handler] = field(default_factory=dict)
+    handlers: dict[str, ActionHandler] = field(default_factory=dict)
     counts: HandlerCounts = field(default_factory=HandlerCounts)
     peer_counts: dict[str, PeerCounts] = field(default_factory=dict)
 
 
-class Session:
+class NodeSession:
     """All its callbacks run in `context`, or in copies of it. Unless it `serves`, it only asks."""
 
     def __init__(
@@ -96,7 +96,7 @@ class Session:
         context: Context,
         random_bytes: Callable[[int], bytes] | None,
         serves: bool,
-        attach: Callable[[Session], Attachment],
+        attach: Callable[[NodeSession], Attachment],
     ) -> None:
         self.node = node
         self.name = node.name

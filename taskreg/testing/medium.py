@@ -13,7 +13,7 @@ from random import Random
 
 from taskreg.cluster.client.peer import Peer
 from taskreg.cluster.server.replies import Replies
-from taskreg.cluster.session import Session
+from taskreg.cluster.session import NodeSession
 from taskreg.cluster.transports.base import Attachment, Link
 from taskreg.testing.loop import Process
 from taskreg.wire.codec import MAX_MESSAGE_SIZE
@@ -69,7 +69,7 @@ class Medium:
 
 class SimHost(Attachment):
     def __init__(
-        self, medium: Medium, session: Session, process: Process, on_error: Callable[[BaseException], None]
+        self, medium: Medium, session: NodeSession, process: Process, on_error: Callable[[BaseException], None]
     ) -> None:
         self.medium = medium
         self.session = session

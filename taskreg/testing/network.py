@@ -12,7 +12,7 @@ from random import Random
 from typing import Any, TypeVar, cast
 
 from taskreg.cluster.node import Node
-from taskreg.cluster.session import Owner, Session
+from taskreg.cluster.session import NodeSession, Owner
 from taskreg.cluster.transports.base import Attachment, Transport
 from taskreg.common.durations import NS_PER_SECOND, Duration, nanoseconds
 from taskreg.drivers.loop import default_driver, running_coroutines
@@ -188,7 +188,7 @@ class SimNetwork(Transport):
             raise RuntimeError("a node on a SimNetwork runs on virtual time: start it inside network.run(main())")
         current_process.set(Process(self._loop))
 
-    def attach(self, session: Session) -> Attachment:
+    def attach(self, session: NodeSession) -> Attachment:
         """Called by a node as it starts."""
         if session.name in self._medium.hosts:
             raise ValueError(f"a node named {session.name} is already running on this network")

@@ -18,7 +18,7 @@ from typing import Final, final
 from taskreg.cluster.client.ids import given_id
 from taskreg.cluster.client.outbox import Outbox
 from taskreg.cluster.client.peer import Peer
-from taskreg.cluster.client.request import Request, RequestTask
+from taskreg.cluster.client.request import OutgoingRequest, RequestTask
 from taskreg.cluster.counts import PeerCounts
 from taskreg.cluster.errors import MessageTooLarge
 from taskreg.cluster.names import PING, REQUEST
@@ -57,7 +57,7 @@ class Client:
         self._thread: Final = _get_ident()
         self._is_closed = False
         # Sends from other threads.
-        self._inbox: Final[deque[tuple[str, Request]]] = deque()
+        self._inbox: Final[deque[tuple[str, OutgoingRequest]]] = deque()
         self._is_inbox_announced = False
         self._solos: dict[str, Quorum] = {}
 
@@ -103,7 +103,9 @@ class Client:
         payloads = None if bodies is None else _packed_bodies(bodies, rule, body is not None or payload is not None)
         delay = nanoseconds(timeout, "timeout")
         key = raw_id if tid is None else ids.key(raw_id)
-        request = Request(key, raw_id, ids.action, data, payloads, outbox.reactor.now_ns() + delay, retry is not None)
+        request = OutgoingRequest(
+            key, raw_id, ids.action, data, payloads, outbox.reactor.now_ns() + delay, retry is not None
+        )
 
         parent, state = _current_trace() if traceparent is None else (_text(traceparent, "traceparent"), "")
         if tracestate is not None:
@@ -130,7 +132,7 @@ class Client:
         self._check_members(rule)
         delay = nanoseconds(timeout, "timeout")
         raw_id = outbox.ids.of(PING).fresh()
-        request = Request(raw_id, raw_id, PING, b"", None, outbox.reactor.now_ns() + delay, True)
+        request = OutgoingRequest(raw_id, raw_id, PING, b"", None, outbox.reactor.now_ns() + delay, True)
         task = RequestTask(outbox.reactor, request, rule, outbox.ids, True, None, None, None)
         task.start(delay, None)
         self._send_to_all(rule, request)
@@ -152,7 +154,7 @@ class Client:
             if member not in outbox.urls and member != outbox.name:
                 self._admit(member)
 
-    def _check_size(self, request: Request, rule: Quorum) -> None:
+    def _check_size(self, request: OutgoingRequest, rule: Quorum) -> None:
         outbox = self.outbox
         trace = request.traceparent, request.tracestate
         for member in rule.keys:
@@ -165,7 +167,7 @@ class Client:
 
     # Sending.
 
-    def _send_to_all(self, rule: Quorum, request: Request) -> None:
+    def _send_to_all(self, rule: Quorum, request: OutgoingRequest) -> None:
         is_on_loop = self.is_on_loop()
         for member in rule.keys:
             assert isinstance(member, str)
@@ -174,13 +176,13 @@ class Client:
             else:
                 self._hand_over(member, request)
 
-    def send(self, name: str, request: Request) -> None:
+    def send(self, name: str, request: OutgoingRequest) -> None:
         if self.is_on_loop():
             self._enqueue(name, request)
         else:
             self._hand_over(name, request)
 
-    def _hand_over(self, name: str, request: Request) -> None:
+    def _hand_over(self, name: str, request: OutgoingRequest) -> None:
         self._inbox.append((name, request))
         if self._is_closed:
             self._abort(request.key)
@@ -196,7 +198,7 @@ class Client:
             name, request = self._inbox.popleft()
             self._enqueue(name, request)
 
-    def _enqueue(self, name: str, request: Request) -> None:
+    def _enqueue(self, name: str, request: OutgoingRequest) -> None:
         if self._is_closed:
             self._abort(request.key)
             return
@@ -248,7 +250,9 @@ class Client:
 class RequestFanout(Fanout):
     """Resends and hedges a request."""
 
-    def __init__(self, task: RequestTask, retry: object, hedge: object, client: Client, request: Request) -> None:
+    def __init__(
+        self, task: RequestTask, retry: object, hedge: object, client: Client, request: OutgoingRequest
+    ) -> None:
         Fanout.__init__(self, task, retry, hedge)
         self._client: Final = client
         self._request: Final = request

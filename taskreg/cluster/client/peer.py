@@ -19,7 +19,7 @@ from taskreg.cluster.client.ids import ActionIds
 from taskreg.cluster.client.inflight import InFlight
 from taskreg.cluster.client.link import Link
 from taskreg.cluster.client.outbox import Outbox
-from taskreg.cluster.client.request import Request
+from taskreg.cluster.client.request import OutgoingRequest
 from taskreg.cluster.client.sending import SendQueue
 from taskreg.cluster.counts import PeerCounts
 from taskreg.cluster.names import OVERLOADED, PING, PING_ID, UNKNOWN_ACTION
@@ -119,7 +119,7 @@ class Peer(Batched):
 
     # Sending.
 
-    def enqueue(self, request: Request) -> None:
+    def enqueue(self, request: OutgoingRequest) -> None:
         self.flush_soon()
         if self._frozen and self._outbox.reactor.now_ns() - self._pinged_at > _PROBE_NS:
             self.ping()

@@ -16,7 +16,7 @@ from taskreg.waits.quorum import Asker, QuorumTask
 
 @final
 @mypyc_attr(acyclic=True)
-class Request:
+class OutgoingRequest:
     """Shared by all the members. It does not hold the task, so a queue keeps no dropped task alive."""
 
     def __init__(
@@ -69,7 +69,7 @@ class RequestTask(QuorumTask[object]):
     def __init__(
         self,
         reactor: Reactor,
-        request: Request,
+        request: OutgoingRequest,
         quorum: Quorum,
         owner: object,
         gives_one: bool,
@@ -79,7 +79,7 @@ class RequestTask(QuorumTask[object]):
     ) -> None:
         # Tells one node's requests from another's on a shared registry.
         self.owner: Final = owner
-        self._request: Request | None = request
+        self._request: OutgoingRequest | None = request
         self._gives_one: Final = gives_one
         self._key: Final = request.key
         QuorumTask.__init__(self, reactor, request.key, quorum, on_completion, accept, on_answer)

@@ -14,7 +14,7 @@ from librt.strings import BytesWriter
 
 from taskreg.cluster.client.inflight import InFlight, Sent
 from taskreg.cluster.client.outbox import Outbox
-from taskreg.cluster.client.request import Request
+from taskreg.cluster.client.request import OutgoingRequest
 from taskreg.cluster.counts import PeerCounts
 from taskreg.cluster.errors import MessageTooLarge
 from taskreg.cluster.names import NS_PER_MS, OK, PING, PING_ID, RELEASE, REQUEST, RESPONSE
@@ -40,7 +40,7 @@ class SendQueue:
         self._name: Final = name
         self._counts: Final = counts
         self._in_flight: Final = in_flight
-        self._requests: list[Request] = []
+        self._requests: list[OutgoingRequest] = []
         # Pings and releases, encoded.
         self._notices: list[bytes] = []
         # The keys of sends that cannot be made, and why.
@@ -57,7 +57,7 @@ class SendQueue:
     def has_notices(self) -> bool:
         return len(self._notices) > 0
 
-    def add(self, request: Request) -> None:
+    def add(self, request: OutgoingRequest) -> None:
         cost = self._cost(request)
         if self._requests and self._counts.queued_bytes + cost > self._outbox.queue_limit:
             if self._requests[0].deadline <= self._outbox.reactor.now_ns():
@@ -68,7 +68,7 @@ class SendQueue:
         self._requests.append(request)
         self._counts.queued_bytes += cost
 
-    def reject(self, request: Request, error: BaseException) -> None:
+    def reject(self, request: OutgoingRequest, error: BaseException) -> None:
         self._rejected.append((request.key, error))
 
     def take_rejected(self) -> list[tuple[bytes, BaseException]]:
@@ -87,14 +87,14 @@ class SendQueue:
         now: int = self._outbox.reactor.now_ns()
         self._keep([request for request in self._requests if self._is_wanted(request, now)])
 
-    def _keep(self, requests: list[Request]) -> None:
+    def _keep(self, requests: list[OutgoingRequest]) -> None:
         self._requests = requests
         self._counts.queued_bytes = sum(self._cost(request) for request in requests)
 
-    def _cost(self, request: Request) -> int:
+    def _cost(self, request: OutgoingRequest) -> int:
         return len(request.payload_for(self._name)) + _QUEUE_OVERHEAD
 
-    def _is_wanted(self, request: Request, now: int) -> bool:
+    def _is_wanted(self, request: OutgoingRequest, now: int) -> bool:
         """Whether a queued request may still be sent. One that has expired counts as a silence."""
         if request.is_withdrawn:
             return False
@@ -184,7 +184,7 @@ class SendQueue:
             parts.append(out.getvalue())
         return size
 
-    def _envelope_for(self, request: Request) -> Envelope:
+    def _envelope_for(self, request: OutgoingRequest) -> Envelope:
         if not request.traceparent:
             return self._envelope(REQUEST, request.action)
         outbox = self._outbox

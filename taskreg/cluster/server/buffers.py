@@ -1,4 +1,3 @@
-# Compiled by mypyc.
 """One bound on what a node buffers for all its callers: `Limits.buffer_bytes`.
 
 Large frames that are still arriving and large replies that are unwritten may take three quarters of it. The rest is

@@ -41,7 +41,7 @@ _get_ident: Final[Callable[[], int]] = get_ident
 
 
 @final
-class Handler:
+class ActionHandler:
     """With `is_async`, calling the function runs none of it, so it can still be left unrun afterwards."""
 
     def __init__(self, function: Callable[[Message], object], is_async: bool, cancel: bool, thread: bool) -> None:
@@ -52,7 +52,7 @@ class Handler:
 
 
 @final
-class Runner(Batched):
+class HandlerRunner(Batched):
     """The handlers in progress. As a `Batched`, it sets the timers of those that have outlasted a turn."""
 
     def __init__(
@@ -104,7 +104,7 @@ class Runner(Batched):
         return self._runs.get(record)
 
     def begin(
-        self, handler: Handler, request: Message, replies: Replies, record: Record, deadline: int, now: int
+        self, handler: ActionHandler, request: Message, replies: Replies, record: Record, deadline: int, now: int
     ) -> int:
         """Call the handler, or queue it for a thread. Gives the time afterwards."""
         if deadline:
@@ -226,8 +226,8 @@ class Run(Entry):
 
     def __init__(
         self,
-        runner: Runner,
-        handler: Handler,
+        runner: HandlerRunner,
+        handler: ActionHandler,
         request: Message,
         replies: Replies,
         record: Record,

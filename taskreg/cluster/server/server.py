@@ -23,7 +23,7 @@ from taskreg.cluster.server.buffers import Buffers
 from taskreg.cluster.server.load import EXPIRED, SHED, SHED_REASON, CallerClock, Load
 from taskreg.cluster.server.replay import Record, ReplayCache
 from taskreg.cluster.server.replies import Batch, Caller, Replies
-from taskreg.cluster.server.running import Handler, Runner
+from taskreg.cluster.server.running import ActionHandler, HandlerRunner
 from taskreg.common.text import plain
 from taskreg.core.reactor import Reactor
 from taskreg.errors import ProtocolError
@@ -45,7 +45,7 @@ class Server:
         self,
         name: str,
         cluster: str,
-        handlers: dict[str, Handler],
+        handlers: dict[str, ActionHandler],
         limits: Limits,
         reactor: Reactor,
         loop: AbstractEventLoop,
@@ -67,7 +67,7 @@ class Server:
         self._cache: Final = ReplayCache(limits.replay_bytes, counts)
         self.buffers: Final = Buffers(limits.buffer_bytes, counts)
         self.answers: Final = Answers(name, cluster, limits, counts, self.buffers, on_failure)
-        self.runner: Final = Runner(
+        self.runner: Final = HandlerRunner(
             name, limits, reactor, loop, context, counts, self.answers, self._cache, self._load, self._flusher
         )
         self._callers: dict[object, Caller] = {}

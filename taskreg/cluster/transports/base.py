@@ -11,7 +11,7 @@ from collections.abc import Callable
 from urllib.parse import SplitResult, urlsplit
 
 from taskreg.cluster.client.link import Link
-from taskreg.cluster.session import Attachment, Session
+from taskreg.cluster.session import Attachment, NodeSession
 from taskreg.core.driver import Driver
 from taskreg.wire.message import Message
 
@@ -39,7 +39,7 @@ class Transport:
     def enter_context(self, node_name: str) -> None:
         """Called in the context from which all that a starting node runs will descend."""
 
-    def attach(self, session: Session) -> Attachment:
+    def attach(self, session: NodeSession) -> Attachment:
         raise NotImplementedError
 
 

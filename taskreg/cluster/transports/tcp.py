@@ -11,7 +11,7 @@ import ipaddress
 from typing import Any
 
 from taskreg.cluster.client.peer import Peer
-from taskreg.cluster.session import Session
+from taskreg.cluster.session import NodeSession
 from taskreg.cluster.transports.base import Attachment, Link, Transport, split_url
 from taskreg.cluster.transports.receiving import ReadBuffers
 from taskreg.cluster.transports.tcp_accepted import AcceptedConnections
@@ -44,7 +44,7 @@ class TcpTransport(Transport):
             self.tls.for_dialing()
         return _address(parts.hostname, parts.port)
 
-    def attach(self, session: Session) -> Attachment:
+    def attach(self, session: NodeSession) -> Attachment:
         return TcpAttachment(session, self.url, self.tls)
 
 
@@ -60,7 +60,7 @@ def _is_loopback(host: str) -> bool:
 
 
 class TcpAttachment(Attachment):
-    def __init__(self, session: Session, url: str | None, tls: Tls | None) -> None:
+    def __init__(self, session: NodeSession, url: str | None, tls: Tls | None) -> None:
         self.url = url if session.serves else None
         self._session = session
         self._tls = tls

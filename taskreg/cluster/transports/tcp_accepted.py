@@ -12,7 +12,7 @@ import socket
 from typing import cast
 
 from taskreg.cluster.server.replies import Replies
-from taskreg.cluster.session import Session
+from taskreg.cluster.session import NodeSession
 from taskreg.cluster.transports.receiving import FrameReceiver, ReadBuffers
 from taskreg.cluster.transports.tls import proved_names
 from taskreg.errors import ProtocolError
@@ -25,7 +25,7 @@ class AcceptedConnections:
     """A listener's connections, and those among them that wait for room."""
 
     def __init__(
-        self, session: Session, streams: set[asyncio.Transport], read_buffers: ReadBuffers, has_tls: bool
+        self, session: NodeSession, streams: set[asyncio.Transport], read_buffers: ReadBuffers, has_tls: bool
     ) -> None:
         self.read_buffers = read_buffers
         self.session = session

@@ -9,7 +9,7 @@ import ssl
 from typing import Any, cast
 
 from taskreg.cluster.client.peer import Peer
-from taskreg.cluster.session import Session
+from taskreg.cluster.session import NodeSession
 from taskreg.cluster.transports.base import Link, split_url
 from taskreg.cluster.transports.receiving import FrameReceiver, ReadBuffers
 from taskreg.cluster.transports.redial import Redial
@@ -23,7 +23,7 @@ class TcpLink(Link):
     """`streams` is where its connections are listed while they last, for the node to close."""
 
     def __init__(
-        self, session: Session, peer: Peer, tls: Tls | None, streams: set[asyncio.Transport], buffers: ReadBuffers
+        self, session: NodeSession, peer: Peer, tls: Tls | None, streams: set[asyncio.Transport], buffers: ReadBuffers
     ) -> None:
         self._buffers = buffers
         self._session = session
@@ -136,7 +136,7 @@ class Dialed(FrameReceiver):
 
     stream: asyncio.Transport
 
-    def __init__(self, session: Session, peer: Peer, streams: set[asyncio.Transport], buffers: ReadBuffers) -> None:
+    def __init__(self, session: NodeSession, peer: Peer, streams: set[asyncio.Transport], buffers: ReadBuffers) -> None:
         super().__init__(buffers, session.limits.frame_bytes)
         self.ended: asyncio.Future[Exception] = session.loop.create_future()
         self.was_answered = False

@@ -15,7 +15,7 @@ from typing import Any
 
 from taskreg.cluster.client.peer import Peer
 from taskreg.cluster.server.replies import Replies
-from taskreg.cluster.session import Session
+from taskreg.cluster.session import NodeSession
 from taskreg.cluster.transports.base import Attachment, Link, Transport
 from taskreg.cluster.transports.nats.connection import BrokerConnection
 from taskreg.cluster.transports.nats.handshake import NatsSettings, ServerPool
@@ -51,13 +51,13 @@ class NatsTransport(Transport):
         self._settings = NatsSettings(url, options)
         self.url = ",".join(self._settings.urls)
 
-    def attach(self, session: Session) -> Attachment:
+    def attach(self, session: NodeSession) -> Attachment:
         """Called by a node as it starts."""
         return NatsAttachment(session, self._settings, self.serves and session.serves)
 
 
 class NatsAttachment(Attachment):
-    def __init__(self, session: Session, settings: NatsSettings, serves: bool) -> None:
+    def __init__(self, session: NodeSession, settings: NatsSettings, serves: bool) -> None:
         self.session = session
         self.url = ",".join(settings.urls)
         self.redial = Redial()

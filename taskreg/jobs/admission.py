@@ -11,8 +11,6 @@ from collections.abc import Callable
 from inspect import iscoroutine
 from typing import Any, final
 
-from mypy_extensions import mypyc_attr
-
 from taskreg.jobs.engine import Engine
 from taskreg.jobs.executors.calls import pack_call
 from taskreg.jobs.job import Job
@@ -22,7 +20,6 @@ from taskreg.jobs.work import Work, is_async, name_of
 
 
 @final
-@mypyc_attr(weakrefs=True)
 class Admission:
     def __init__(self, engine: Engine, start_threads: Callable[[], object]) -> None:
         self._engine = engine

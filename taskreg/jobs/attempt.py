@@ -47,6 +47,8 @@ class Lease:
 @final
 class Attempt:
     span: Span | None = None
+    # The job's handle, so that the last reference to it is not dropped under the lock.
+    keeps: object = None
     _is_stopped: bool = False
     _interrupt: Cancellable | None = None
 
@@ -99,7 +101,7 @@ class Attempt:
 
     def let_go(self) -> None:
         """It has returned. The lock is not held."""
-        self.work = None
+        self.work = self.keeps = None
         self._interrupt = None
 
 

@@ -17,12 +17,12 @@ from taskreg.core.reactor import Reactor
 from taskreg.core.timers import Entry
 from taskreg.errors import CapacityExceeded, RegistryClosed
 from taskreg.jobs.attempt import Attempt, Executor, retry_wait
-from taskreg.jobs.errors import DeadlineExceeded, JobBlocked, JobCancelled, SchedulerClosed, describe
+from taskreg.jobs.errors import JobCancelled, SchedulerClosed, describe
 from taskreg.jobs.journal import Journal
 from taskreg.jobs.options import UNSET
 from taskreg.jobs.ready import NO_DEADLINE, Placeholder, Queueable, ReadyQueue
 from taskreg.jobs.record import BLOCKED, CANCELLED, FAILED, RUNNING, SCHEDULED, SUCCEEDED, WAITING, JobHandle, JobRecord
-from taskreg.jobs.rules import EXCEEDED, attempts_made, why_blocked
+from taskreg.jobs.rules import EXCEEDED
 from taskreg.jobs.states import JobState
 from taskreg.jobs.timing import Alarm, Timing
 
@@ -303,11 +303,7 @@ class Engine:
             self.journal.tell("urgency", job)
             if job.urgency == EXCEEDED:
                 self.journal.deadlines_exceeded += 1
-                is_retry = job.attempts > (1 if job.state is RUNNING else 0)
-                made = attempts_made(job.attempts, job.last_error if is_retry else None)
-                seconds = job.options.deadline / 1e9
-                error = DeadlineExceeded(f"{job.label()} passed its deadline of {seconds:g} s {made}")
-                error.__cause__ = job.failure if is_retry else None
+                error = job.deadline_error()
                 self._set_outcome(job, None, error, describe(error))
                 self._conclude(job, FAILED, now)
                 return False
@@ -328,7 +324,7 @@ class Engine:
     def _resume(self, job: JobRecord, now: int) -> None:
         """An attempt that was told to stop has returned at last."""
         if job.is_over:
-            del self.lingering[job.number]
+            self.reactor.discard(self.lingering.pop(job.number))
             if job.lease is not None:
                 job.lease.notify()
         elif job.is_run_over:
@@ -391,9 +387,7 @@ class Engine:
             self._block_dependants(job)
 
     def _block(self, job: JobRecord, parent: JobRecord) -> None:
-        error = JobBlocked(why_blocked(parent.label(), parent.state, parent.last_error))
-        cause = parent.failure
-        error.__cause__ = cause.__cause__ if parent.state is BLOCKED and cause is not None else cause
+        error = parent.blockage()
         self._set_outcome(job, None, error, str(error))
         self.journal.note_ending(job, BLOCKED)
         self._end(job, BLOCKED)
@@ -412,7 +406,7 @@ class Engine:
         handle = job.handle
         if job.attempt is not None:
             self.lingering[job.number] = job
-        # After a success, the thread that ran it still holds all that is the user's.
+        # After a success, the attempt and its caller still hold all that is the user's.
         if state is not SUCCEEDED or job.parents:
             self.reactor.discard((job, job.work, handle, job.parents))
         job.end(state)

@@ -12,9 +12,10 @@ from typing import Any, Final, TypeVar, final
 from taskreg.common.text import plain
 from taskreg.core.completion import Completion
 from taskreg.jobs.attempt import Attempt, Lease
+from taskreg.jobs.errors import DeadlineExceeded, JobBlocked
 from taskreg.jobs.options import UNSET, JobOptions
 from taskreg.jobs.ready import Queueable
-from taskreg.jobs.rules import EXCEEDED, urgency_begins, waits_each_run
+from taskreg.jobs.rules import EXCEEDED, attempts_made, urgency_begins, waits_each_run, why_blocked
 from taskreg.jobs.states import JobState
 from taskreg.jobs.work import Work
 
@@ -97,6 +98,20 @@ class JobRecord(Queueable):
         """Whether it waits for a dependency, or for its own last attempt to return."""
         return self.attempt is not None or (self.attempts == 0 and bool(self.unmet))
 
+    def deadline_error(self) -> Exception:
+        has_failed = self.attempts > (1 if self.state is RUNNING else 0)
+        made = attempts_made(self.attempts, self.last_error if has_failed else None)
+        error = DeadlineExceeded(f"{self.label()} passed its deadline of {self.options.deadline / 1e9:g} s {made}")
+        error.__cause__ = self.failure if has_failed else None
+        return error
+
+    def blockage(self) -> Exception:
+        """The error for a job that depends on this one, which has ended without success."""
+        error = JobBlocked(why_blocked(self.label(), self.state, self.last_error))
+        cause = self.failure
+        error.__cause__ = cause.__cause__ if self.state is BLOCKED and cause is not None else cause
+        return error
+
     # The changes of state, in the order of a job's life.
 
     def wait(self) -> None:
@@ -122,6 +137,7 @@ class JobRecord(Queueable):
         attempt = self.attempt = Attempt(
             self.id, self.name, self.number, self.attempts, self.due_instant, self.options, self.work, self.lease
         )
+        attempt.keeps = self.handle
         return attempt
 
     def note_return(self) -> None:

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ class Runtime:
         self._is_tidy = True
         if settings.owns_registry:
             settings.registry.__enter__()
+        weakref.finalize(self, _dismiss_when_idle, self.engine).atexit = False
 
     def start_threads(self) -> None:
         """For a job that was submitted outside a `with` block."""
@@ -78,11 +80,8 @@ class Runtime:
 
     def open(self, loop: AbstractEventLoop | None) -> None:
         settings = self.settings
-        # Fail now for what would stop every claim.
         for handler in settings.handlers.values():
             handler.refuse_without_loop(loop)
-        if settings.store is not None:
-            settings.store.open()
         with self._lifecycle:
             if settings.owns_registry:
                 settings.registry.__enter__()
@@ -147,23 +146,13 @@ class Runtime:
             if self._threads is None:
                 self._close_store()
             else:
+                # Again, in case the threads were being started meanwhile.
+                self.close_admission(cancel)
                 was_tidy, self._is_tidy = self._is_tidy, False
                 self._is_tidy = self._drain(self._threads, end, blocked_loop) and was_tidy
             return self._is_tidy
         finally:
             self._lifecycle.release()
-
-    def orphan(self) -> None:
-        """The scheduler is gone, though its jobs go on. Called from a finalizer, so it takes no lock."""
-        engine, threads = self.engine, self._threads
-
-        def dismiss_if_idle() -> None:
-            if threads is not None and not (engine.jobs or engine.busy):
-                threads.dismiss()
-
-        if self._runner is None:
-            engine.on_rest.append(dismiss_if_idle)
-            dismiss_if_idle()
 
     def new_claims(self, wake: Callable[[], None]) -> Claims:
         settings = self.settings
@@ -221,6 +210,17 @@ class Runtime:
             for thread in threads.threads:
                 thread.join(shutdown.seconds_left(grace))
         return is_tidy
+
+
+def _dismiss_when_idle(engine: Engine) -> None:
+    """The scheduler is gone, though its jobs go on. This is a finalizer, so it takes no lock."""
+
+    def check() -> None:
+        if isinstance(engine.executor, ThreadPool) and not (engine.jobs or engine.busy):
+            engine.executor.dismiss()
+
+    engine.on_rest.append(check)
+    check()
 
 
 def _refuse_in_isolated_import() -> None:

@@ -104,7 +104,6 @@ class Scheduler(Declaring):
         self._admission = Admission(self._runtime.engine, self._runtime.start_threads)
         if type(self).submit is Scheduler.submit:
             self.submit = self._admission.submit  # type: ignore[method-assign]
-        self._dismiss_threads_when_gone()
         _schedulers.add(self)
 
     @property
@@ -201,6 +200,8 @@ class Scheduler(Declaring):
             raise
 
     def __enter__(self) -> Self:
+        if self.store is not None:
+            self.store.open()
         self._runtime.open(asyncio._get_running_loop())
         return self
 
@@ -210,7 +211,8 @@ class Scheduler(Declaring):
     async def __aenter__(self) -> Self:
         if self.store is not None:
             await asyncio.to_thread(self.store.open)
-        return self.__enter__()
+        self._runtime.open(asyncio.get_running_loop())
+        return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         await self.shutdown_async(cancel=kind in (KeyboardInterrupt, asyncio.CancelledError))
@@ -241,15 +243,13 @@ class Scheduler(Declaring):
         self._admission.redirect(runtime.engine, runtime.start_threads)
 
     def _start_afresh(self) -> None:
+        _inherited.append(self._runtime)
         self._use(Runtime(self._runtime.settings, self.workers))
-        self._dismiss_threads_when_gone()
-
-    def _dismiss_threads_when_gone(self) -> None:
-        # This also keeps a parent's runtime referenced in a forked child, which so finalizes none of its objects.
-        weakref.finalize(self._admission, self._runtime.orphan).atexit = False
 
 
 _schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+# A forked child keeps its parent's runtimes, so that it finalizes none of the parent's objects.
+_inherited: list[Runtime] = []
 
 
 def _in_child() -> None:

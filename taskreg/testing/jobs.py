@@ -17,7 +17,7 @@ from datetime import datetime
 from taskreg.common.durations import Duration, nanoseconds, wait_seconds
 from taskreg.drivers.loop import default_driver
 from taskreg.drivers.wakeup import Wakeup
-from taskreg.jobs import Scheduler
+from taskreg.jobs import Scheduler, SchedulerClosed
 from taskreg.jobs.runtime import Runtime, Settings
 from taskreg.jobs.stores import memory_store
 from taskreg.jobs.stores.protocol import Presence
@@ -96,6 +96,8 @@ class JobClock(VirtualClock):
             return
         if self.runtime.engine.journal.loop is asyncio._get_running_loop() is not None:
             raise RuntimeError("this would block the loop that runs the jobs: use `await clock.advance_async(...)`")
+        if self.runtime.engine.is_closed:
+            raise SchedulerClosed("the scheduler is shut down, so no job would run: advance before leaving its block")
         with self._driving():
             while (following := self._run_what_is_due()) is not None and following <= max(end, self._now):
                 self._reach(following)
@@ -181,7 +183,10 @@ class virtual:
         with ExitStack() as undo:
             settings = clock.runtime.settings
             undo.callback(settings.registry.close)
-            undo.callback(default_driver.reset, default_driver.set(clock))
+            # Not by a token: a fixture may be left in another context than it was entered in.
+            undo.callback(default_driver.set, default_driver.get())
+            default_driver.set(clock)
+            clock.runtime.engine.reactor.observe(real.engine.reactor.observer)
             use = self._scheduler._use
             use(clock.runtime)
             undo.callback(use, real)

@@ -86,6 +86,8 @@ def test_a_callback_that_hangs_holds_up_no_exchange(sqlite):
     with sqlite.scheduler() as jobs:
         with jobs.batch():
             job = jobs.schedule_durable("first", "work")
+            with pytest.raises(JobNotFound):
+                job.result()
             job.add_done_callback(lambda job: (entered.set(), release.wait(PATIENCE)))
         jobs.handler("work")(int)
         assert entered.wait(PATIENCE)

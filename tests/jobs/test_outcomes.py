@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import sys
 from concurrent.futures import Future
 
@@ -144,3 +145,30 @@ def test_submit_may_be_overridden_or_outlive_its_scheduler():
         assert jobs.submit(nothing).name == "mine"
     submit = Scheduler(1).submit
     assert submit(int).result(30) == submit(int).result(30) == 0
+
+
+def test_a_callback_may_wait_for_the_next_job_or_exit_without_costing_a_worker(scheduler, errors):
+    jobs, seen = scheduler(2), []
+    first, second = Gate.blocking(jobs), Gate.blocking(jobs)
+    following = jobs.submit(int)
+    first.job.add_done_callback(lambda job: (second.open(), seen.append(following.result(30)), sys.exit()))
+    first.open()
+    assert isinstance(until(lambda: errors).pop(), SystemExit) and seen == [0]
+    for gate in [Gate.blocking(jobs), Gate.blocking(jobs)]:
+        gate.open()
+
+
+def test_many_async_jobs_that_cannot_be_called_each_fail():
+    async def work():
+        pass
+
+    async def main():
+        async with Scheduler(1) as jobs:
+            handles = [jobs.submit(work, args=(1,)) for _ in range(2000)]
+            assert {type(error) for error in await asyncio.gather(*handles, return_exceptions=True)} == {TypeError}
+
+    logging.disable(logging.ERROR)
+    try:
+        asyncio.run(main())
+    finally:
+        logging.disable(logging.NOTSET)

@@ -137,7 +137,10 @@ def test_a_finalizer_may_call_the_scheduler(jobs):
 
     jobs.submit(id, args=(Noisy(),), delay=1).cancel()
     jobs.submit(id, args=(Noisy(),)).result()
-    until(lambda: len(seen) == 2)
+    gate = Gate.blocking(jobs)
+    weakref.finalize(jobs.submit(nothing), Noisy.__del__, None)
+    gate.open()
+    until(lambda: len(seen) == 3)
 
 
 def test_a_snapshot_says_what_each_job_waits_for(scheduler):

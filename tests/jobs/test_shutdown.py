@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import threading
 
 import pytest
@@ -100,3 +101,16 @@ def test_a_job_that_loses_its_retry_is_abandoned(jobs, events):
     assert not jobs.shutdown() and job.cancelled()
     assert [event.job_id for event in events if event.kind == "abandoned"] == [job.id]
     assert jobs.__enter__().shutdown()
+
+
+def test_a_scheduler_that_is_dropped_finishes_its_jobs_and_lets_its_threads_go(tmp_path):
+    def drop():
+        jobs = Scheduler(2, store=f"sqlite:///{tmp_path}/jobs.db")
+        jobs.handler("work")(lambda: jobs.stats())
+        return jobs.submit(int, delay=0.05)
+
+    before = set(threading.enumerate())
+    job = drop()
+    gc.collect()
+    assert job.result(30) == 0
+    until(lambda: set(threading.enumerate()) <= before)

@@ -9,7 +9,7 @@ import pytest
 from jobs.helpers import NOON, fail
 
 from taskreg import ErrorCode, RetryPolicy, TaskRegistry, all_of, majority
-from taskreg.jobs import DeadlineExceeded, JobFailed, JobState, Scheduler, current_job
+from taskreg.jobs import DeadlineExceeded, JobFailed, JobState, Scheduler, SchedulerClosed, current_job
 from taskreg.testing import virtual
 
 DAY = timedelta(days=1)
@@ -179,3 +179,14 @@ def test_the_scheduler_is_its_own_again_afterwards_and_must_not_be_entered_befor
         assert jobs.registry is registry and jobs.store is None and submit(int, delay=0.001).result(30) == 0
         with pytest.raises(RuntimeError, match="entered already"), virtual(jobs):
             pass
+
+
+def test_the_application_may_enter_the_scheduler_inside_and_then_nothing_runs_after_it_leaves(app):
+    app.handler("work")(int)
+    with virtual(app) as clock:
+        with app:
+            job = app.schedule_durable("job", "work", delay=DAY)
+            clock.advance(DAY)
+            assert job.done()
+        with pytest.raises(SchedulerClosed):
+            clock.advance(DAY)

@@ -44,12 +44,12 @@ class _NextEnding(JobHandle[Any]):
     def cancelled(self) -> bool:
         return isinstance(self._ending, StoredJob) and self._ending.state is JobState.CANCELLED
 
-    def block(self, timeout: Duration | None) -> Any:
+    def result(self, timeout: Duration | None = None) -> Any:
         if 0 <= wait_seconds(timeout, "timeout") < 1 or monotonic() > self._made_at + _NEW_SECONDS:
             job = self._poller.store.get(self.id)
             if job.state in ENDINGS:
                 self._end(job)
-        return self.result(timeout)
+        return Completion.result(self, timeout)
 
     def _label(self) -> str:
         return f"job {self.id!r}"
@@ -141,7 +141,7 @@ class DurableJob(_NextEnding):
 
     def result(self, timeout: Duration | None = None) -> Any:
         """Block until its receipt is committed, then give the handler's value or raise a `JobError`."""
-        return self._outcome() if self._has_outcome() else self._next_ending().block(timeout)
+        return self._outcome() if self._has_outcome() else self._next_ending().result(timeout)
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._next_ending().__await__()
@@ -157,4 +157,5 @@ class DurableJob(_NextEnding):
         return self._is_finished() and self._poller.thread is threading.current_thread()
 
     def _next_ending(self) -> _NextEnding:
-        return _NextEnding(self.id, self._reactor, self._poller, self._is_pending, self._made_at)
+        # A wait inside the batch that declares the job could never end, so it gets `JobNotFound`.
+        return _NextEnding(self.id, self._reactor, self._poller, None, self._made_at)

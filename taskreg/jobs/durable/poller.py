@@ -54,7 +54,8 @@ class Poller:
         with self._lock:
             self._waiters.setdefault(job_id, {})[waiter] = runs_callbacks
             self._look_by(job_id, first_look)
-            if self.thread is None:
+            # A forked child has the handles, but not the thread.
+            if self.thread is None or not self.thread.is_alive():
                 thread = threading.Thread(target=self._serve, name="taskreg-poller", daemon=True)
                 thread.start()
                 self.thread = thread

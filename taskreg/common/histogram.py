@@ -14,14 +14,14 @@ class Histogram:
         self._counts = [0] * (len(bounds) + 1)
         self._total = 0
 
-    def add(self, duration: int) -> None:
+    def add(self, duration: int, times: int = 1) -> None:
         bucket = 0
         for bound in self._bounds:
             if duration <= bound:
                 break
             bucket += 1
-        self._counts[bucket] = self._counts[bucket] + 1
-        self._total += duration
+        self._counts[bucket] = self._counts[bucket] + times
+        self._total += duration * times
 
     def total(self) -> float:
         return self._total / NS_PER_SECOND

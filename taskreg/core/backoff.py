@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from inspect import iscoroutinefunction
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 from taskreg.common.checks import whole_number
 from taskreg.common.durations import NS_PER_SECOND, Duration, nanoseconds
+from taskreg.core.delays import backoff_seconds
 from taskreg.core.driver import Driver
 
 _DEFAULT_MAXIMUM = 30.0
@@ -124,15 +125,7 @@ class RetryPolicy:
 
     def delay(self, n: int, chance: random.Random | None = None) -> float:
         """Seconds to wait after the n-th failure, never above `maximum`. Jitter comes from `chance` if given."""
-        initial, maximum = cast("float", self.initial), cast("float", self.maximum)
-        try:
-            wait = min(maximum, initial * float(self.multiplier) ** (whole_number(n, "n", 1) - 1))
-        except OverflowError:
-            wait = maximum if initial else 0.0
-        if not self.jitter:
-            return wait
-        # The range is cut, not the sample, so that waits at the maximum stay spread out.
-        return (chance or random).uniform(wait * (1 - self.jitter), min(maximum, wait * (1 + self.jitter)))
+        return backoff_seconds(self, whole_number(n, "n", 1), chance)
 
     def has_predicate(self) -> bool:
         """Whether `on` is a function."""
@@ -153,13 +146,9 @@ class RetryPolicy:
             return None
         return max(least, self.delay(made, driver.chance))
 
-    def has_attempts_after(self, made: int) -> bool:
-        """Whether `attempts` allows another."""
-        return self.attempts is None or made < self.attempts
-
     def least_wait(self, made: int, failure: BaseException) -> float | None:
         """The seconds that `failure` asks for before a retry, or None if it gets none, budget aside."""
-        if not self.has_attempts_after(made):
+        if self.attempts is not None and made >= self.attempts:
             return None
         on: Any = self.on
         if not self.has_predicate():

@@ -8,6 +8,7 @@ happened, so all of them come here to have it followed to its end.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -19,14 +20,16 @@ from typing import Any, Final, final
 from mypy_extensions import mypyc_attr
 
 from taskreg.common.checks import attribute
-from taskreg.core.coroutines import CancelledError, Ending, drop, start_task
+from taskreg.core.coroutines import CancelledError, Ending, LoopTask, drop, supervise
 from taskreg.core.reactor import Reactor
 from taskreg.core.strand import Strand, Waiter
 
 _Coroutine: Final[Any] = CoroutineType
 _Generator: Final[Any] = GeneratorType
 _ThreadFuture: Final[Any] = Future
-_start_task: Final[Any] = start_task
+_LoopTask: Final[Any] = LoopTask
+_supervise: Final[Any] = supervise
+_HAS_EAGER_TASKS: Final[bool] = sys.hexversion >= 0x030C0000
 _LOOP_CLOSED: Final = "the event loop that it was scheduled from has closed"
 
 
@@ -70,31 +73,24 @@ def refusal(result: object, reason: str) -> TypeError:
     return TypeError(f"a callback returned an awaitable ({type(result).__name__}), but {reason}")
 
 
-@final
 class Follower(Waiter):
-    """Follows one result to its end."""
+    """Follows one result to its end. A subclass says in `_ended` what happens then."""
 
-    def __init__(
-        self,
-        reactor: Reactor,
-        loop: Any,
-        context: Any,
-        ending: Ending,
-        may_start: Callable[[], bool] | None,
-        contain_exit: bool,
-    ) -> None:
+    def __init__(self, reactor: Reactor, loop: Any, context: Any, contains_exit: bool) -> None:
         self.following = None
-        self._may_start = may_start
-        self._contain_exit = contain_exit
         self.is_done = False
+        self.contains_exit = contains_exit
         self.loop = loop
         self._reactor = reactor
         self._context = context
-        self._ending: Ending | None = ending
         self._is_cancelled = False
         # What is being followed now: a strand, a thread pool's future, or an asyncio task on `loop`.
         self._work: Any = None
         self._tasks_of_loop: set[Any] | None = None
+
+    def _ended(self, value: object, error: BaseException | None) -> None:
+        """Called once, in any thread, with no lock held."""
+        raise NotImplementedError
 
     @property
     def task(self) -> Any:
@@ -107,9 +103,9 @@ class Follower(Waiter):
             self._is_cancelled = True
             self._cancel_work()
 
-    def begin(self, result: Any, eager: bool) -> None:
+    def begin(self, result: Any, eager: bool = False, may_start: object = None) -> None:
         if type(result) is _Coroutine:
-            self._begin_on(self.loop, result, eager)
+            self._begin_on(self.loop, result, eager, may_start)
         elif isinstance(result, Strand):
             self._work = result
             result._after_end(self)
@@ -117,28 +113,37 @@ class Follower(Waiter):
             self._work = result
             result.add_done_callback(self._future_ended)
         elif not _is_loop_future(result):
-            self._begin_on(self.loop, result, eager)
+            self._begin_on(self.loop, result, eager, may_start)
         elif result.done():
             self._future_ended(result)
         else:
-            self._begin_on(result.get_loop(), result, False)
+            self._begin_on(result.get_loop(), result, False, None)
 
-    def _begin_on(self, loop: Any, awaitable: object, eager: bool) -> None:
+    def _begin_on(self, loop: Any, awaitable: object, eager: bool, may_start: object) -> None:
         if loop is None:
             raise refusal(awaitable, "no event loop of asyncio's was running when it was scheduled")
         self.loop = loop
         if loop is self._reactor.caller_loop():
-            self.start_here(awaitable, eager)
+            self.start_here(awaitable, eager, may_start)
         elif loop.is_closed():
             raise refusal(awaitable, _LOOP_CLOSED)
         else:
             # If the loop closes first, the handover says so as it is dropped.
             with suppress(RuntimeError):
-                loop.call_soon_threadsafe(Handover(self, awaitable).arrive)
+                loop.call_soon_threadsafe(Handover(self, awaitable).arrive, may_start)
 
-    def start_here(self, awaitable: object, eager: bool) -> None:
+    def start_here(self, awaitable: object, eager: bool, may_start: object) -> None:
         """This is the loop's own thread."""
-        task = _start_task(awaitable, self.end, self.loop, self._context, eager, self._may_start, self._contain_exit)
+        loop = self.loop
+        coroutine = _supervise(awaitable, self, may_start)
+        coroutine.send(None)
+        if loop.get_task_factory() is not None:
+            task = loop.create_task(coroutine, context=self._context)
+        elif eager and _HAS_EAGER_TASKS:
+            task = _LoopTask(coroutine, loop=loop, context=self._context, eager_start=True)
+        else:
+            # A name saves making one.
+            task = _LoopTask(coroutine, loop=loop, name="taskreg", context=self._context)
         # A task that starts eagerly may have ended, or gone on to other work, by now.
         if self._work is None and not self.is_done:
             self._work = task
@@ -169,21 +174,17 @@ class Follower(Waiter):
             self._tasks_of_loop.discard(self._work)
             self._tasks_of_loop = None
         self._work = None
-        self._may_start = None
         if error is None and _stands_for_another(value):
             try:
                 self._context = self._context.copy()
-                self.begin(value, False)
+                self.begin(value)
             except TypeError as no_loop:
                 self.end(None, no_loop)
             if self._is_cancelled:
                 self._cancel_work()
             return
-        ending = self._ending
-        self._ending = None
         self.is_done = True
-        if ending is not None:
-            ending(value, error)
+        self._ended(value, error)
 
     def _cancel_work(self) -> None:
         work = self._work
@@ -197,6 +198,19 @@ class Follower(Waiter):
                 self.loop.call_soon_threadsafe(work.cancel)
 
 
+@final
+class CallingBack(Follower):
+    def __init__(self, reactor: Reactor, loop: Any, context: Any, contains_exit: bool, ending: Ending) -> None:
+        Follower.__init__(self, reactor, loop, context, contains_exit)
+        self._ending: Ending | None = ending
+
+    def _ended(self, value: object, error: BaseException | None) -> None:
+        ending = self._ending
+        self._ending = None
+        if ending is not None:
+            ending(value, error)
+
+
 @mypyc_attr(native_class=False)
 class Handover:
     """Held only by another thread's loop, so that a loop which closes without running it is noticed."""
@@ -205,10 +219,10 @@ class Handover:
         self._follower: Follower | None = follower
         self._awaitable = awaitable
 
-    def arrive(self) -> None:
+    def arrive(self, may_start: object) -> None:
         follower, self._follower = self._follower, None
         assert follower is not None
-        follower.start_here(self._awaitable, False)
+        follower.start_here(self._awaitable, False, may_start)
 
     def __del__(self) -> None:
         if self._follower is not None:
@@ -231,8 +245,8 @@ def follow(
     starts at once where Python can do that. With no loop to run on, it is a `TypeError`. If `may_start()`
     is false just before its first step, it is cancelled unrun. With `contain_exit`, its `SystemExit` spares the loop.
     """
-    follower = Follower(reactor, loop, context, ending, may_start, contain_exit)
-    follower.begin(result, eager)
+    follower = CallingBack(reactor, loop, context, contain_exit, ending)
+    follower.begin(result, eager, may_start)
     return follower
 
 

@@ -4,37 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import sys
-import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from contextvars import Context
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 Waited = TypeVar("Waited", bound=Awaitable[object])
 Ending = Callable[[Any, BaseException | None], object]
 CancelledError = asyncio.CancelledError
-
-
-def start_task(
-    awaitable: Awaitable[object],
-    ending: Ending,
-    loop: Any,
-    context: Context,
-    eager: bool,
-    may_start: Callable[[], bool] | None,
-    contain_exit: bool,
-) -> Any:
-    """An asyncio task that awaits `awaitable` and then calls `ending(value, error)`.
-
-    That saves a done-callback, and with it a turn of the loop.
-    """
-    coroutine = _drive(awaitable, ending, may_start, contain_exit)
-    # A task that is cancelled before its first step never enters its coroutine, unless that has begun.
-    coroutine.send(None)
-    if sys.version_info >= (3, 12) and eager and loop.get_task_factory() is None:
-        return asyncio.Task(coroutine, loop=loop, context=context, eager_start=True)
-    return loop.create_task(coroutine, context=context)
+LoopTask = asyncio.Task
 
 
 def drop(awaitable: object) -> None:
@@ -46,26 +24,41 @@ def drop(awaitable: object) -> None:
             awaitable.cancel()
 
 
-@types.coroutine
-def _pause() -> Generator[None, None, None]:
-    yield
+class Supervisor(Protocol):
+    """A `Follower`, as the coroutine that runs its work sees it."""
+
+    contains_exit: bool
+
+    def end(self, value: object, error: BaseException | None) -> None: ...
 
 
-async def _drive(
-    awaitable: Awaitable[object], ending: Ending, may_start: Callable[[], bool] | None, contain_exit: bool
-) -> None:
+class _Pause:
+    """Suspends once, and makes no frame of its own."""
+
+    __await__: Any = (None,).__iter__
+
+
+_PAUSE = _Pause()
+
+
+async def supervise(work: Awaitable[object], follower: Supervisor, may_start: Callable[[], bool] | None) -> None:
+    """Await `work` and tell `follower` how it ended, which saves a done-callback and with it a turn of the loop.
+
+    Send it None once before making a task of it. A task that is cancelled before its first step never enters its
+    coroutine, unless that has begun.
+    """
     try:
-        await _pause()
+        await _PAUSE
         if may_start is not None and not may_start():
             raise CancelledError
-        value = await awaitable
+        value = await work
     except GeneratorExit:
         # Its loop closed. This is a finalizer, where no lock may be taken.
         raise
     except BaseException as error:
-        drop(awaitable)
-        ending(None, error)
-        is_exit = isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not contain_exit)
+        drop(work)
+        follower.end(None, error)
+        is_exit = isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not follower.contains_exit)
         if is_exit and (task := asyncio.current_task()):
             # The loop passes these on itself, so nobody need be told that they were never retrieved.
             task.add_done_callback(asyncio.Task.exception)
@@ -73,7 +66,7 @@ async def _drive(
         if isinstance(error, CancelledError):
             raise
     else:
-        ending(value, None)
+        follower.end(value, None)
 
 
 class TrioEvent:

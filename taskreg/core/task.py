@@ -8,16 +8,14 @@ A kind of wait decides when to call `_end`, and fills in the hooks that say what
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, Final, TypeVar, final
 
 from mypy_extensions import u8
 
 from taskreg.common.checks import require_callable
 from taskreg.common.keys import value_of
-from taskreg.core.bridge import Follower, follow, is_under_way, keep_alive, refusal
+from taskreg.core.bridge import is_under_way, keep_alive, refusal
 from taskreg.core.completion import Completion
-from taskreg.core.coroutines import Ending
 from taskreg.core.counts import CANCELLED, FAILED, SHUTDOWN, SUCCESS, TIMED_OUT
 from taskreg.core.observer import Span
 from taskreg.core.origin import Origin, run_in
@@ -277,15 +275,6 @@ class Task(Completion[T]):
         self._try_end(FAILED, error)
         self._reactor.report(error, self.id)
 
-    def _follow(self, result: object, ending: Ending) -> Follower:
-        """An awaitable with no loop to run on is a `TypeError`, which is reported as well as raised."""
-        origin = self._own_origin()
-        try:
-            return follow(self._reactor, result, origin.loop, origin.new_context(), ending)
-        except TypeError as error:
-            self._reactor.record(error, self.id)
-            raise
-
     # Tracing.
 
     def _observe(self, name: str) -> None:
@@ -335,20 +324,18 @@ class SpanEnd(Step):
             self._reactor.record(error, task.id)
 
 
-@final
 class DelayedStep(Entry):
     """Queues one of a task's own steps when its tick comes. It is not `pending`."""
 
-    def __init__(self, task: Task[Any], step: Callable[[], None]) -> None:
+    def __init__(self, task: Task[Any]) -> None:
         Entry.__init__(self)
         self._task = task
-        self._step = step
 
-    def is_set(self) -> bool:
-        return self._is_armed()
+    def take_step(self) -> None:
+        raise NotImplementedError
 
     def _expire(self) -> bool:
-        return self._task._post(Call(self._step, ()))
+        return self._task._post(Call(self.take_step, ()))
 
     def _run(self) -> None:
         self._task._run()

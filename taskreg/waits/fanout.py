@@ -8,15 +8,17 @@ for each node. Asking is always a step of the task's strand, so it never overlap
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, Final, final
 
 from taskreg.common.durations import nanoseconds, positive_nanoseconds
 from taskreg.core.backoff import RetryPolicy, checked_policy
+from taskreg.core.delays import backoff_seconds
 from taskreg.core.strand import Call
 from taskreg.core.task import DelayedStep
-from taskreg.core.timers import tick_after
+from taskreg.core.timers import NEVER, tick_after
 from taskreg.waits.quorum import Asker, QuorumTask
+
+_POLICY: Final[Any] = RetryPolicy
 
 
 class Fanout(Asker):
@@ -27,12 +29,17 @@ class Fanout(Asker):
         self._task = task
         self._ballot = task._ballot
         self._reactor = task._reactor
-        self._retry: RetryPolicy | None = None if retry is None else checked_policy(retry, "retry")
+        self._retry: RetryPolicy | None = None
+        self._most_attempts = 1
+        if retry is not None:
+            policy: Any = retry if type(retry) is _POLICY else checked_policy(retry, "retry")
+            self._retry = policy
+            self._most_attempts = policy.attempts or NEVER
         self._hedge = 0 if hedge is None else positive_nanoseconds(hedge, "hedge")
         # These three change under the lock, since the task's end changes them.
         self._is_stopped = False
-        self._resends: list[DelayedStep] = []
-        self._hedge_alarm: DelayedStep | None = None
+        self._resends: Resend | None = None
+        self._hedge_timer: DelayedStep | None = None
         # Node -> its latest attempt, past the first; 0 if it gets no more.
         self._attempts: dict[object, int] = {}
         # Node -> why its latest attempt failed, and the time before which it must not be asked again.
@@ -57,7 +64,7 @@ class Fanout(Asker):
     def run(self) -> None:
         ballot = self._ballot
         quorum = ballot.quorum
-        self._ask(quorum.keys_of(quorum.everyone ^ ballot.unasked) if ballot.unasked else quorum.keys, 1)
+        self._ask(quorum.keys_of(quorum.everyone ^ ballot.unasked) if ballot.unasked else quorum.keys)
         self._set_hedge()
 
     def voted_no(self, bit: int) -> bool:
@@ -72,9 +79,7 @@ class Fanout(Asker):
 
     def will_ask_again(self, node: object) -> bool:
         latest = self._attempts.get(node, 1)
-        return (
-            self._retry is not None and not self._is_stopped and latest > 0 and self._retry.has_attempts_after(latest)
-        )
+        return not self._is_stopped and 0 < latest < self._most_attempts
 
     def decided(self, is_won: bool) -> None:
         self._stop_hedging()
@@ -86,7 +91,7 @@ class Fanout(Asker):
         self._stop_asking()
 
     def is_active(self) -> bool:
-        return any(alarm.is_set() for alarm in self._resends)
+        return self._resends is not None
 
     def failures(self) -> dict[object, BaseException] | None:
         return {node: failure[0] for node, failure in self._failures.copy().items()} if self._failures else None
@@ -99,55 +104,57 @@ class Fanout(Asker):
     def _enqueue(self, step: Callable[[], None]) -> None:
         self._task._enqueue(Call(step, ()))
 
-    def _alarm(self, delay: int, step: Callable[[], None]) -> DelayedStep:
-        alarm = DelayedStep(self._task, step)
-        self._reactor.arm(alarm, tick_after(self._reactor.now_ns(), delay))
-        return alarm
-
     def _stop_asking(self) -> None:
         self._is_stopped = True
         self._stop_hedging()
-        while self._resends:
-            self._reactor.disarm(self._resends.pop())
+        resend = self._resends
+        self._resends = None
+        while resend is not None:
+            self._reactor.disarm(resend)
+            resend = resend.earlier_planned
 
     def _stop_hedging(self) -> None:
-        if self._hedge_alarm is not None:
-            self._reactor.disarm(self._hedge_alarm)
-            self._hedge_alarm = None
+        if self._hedge_timer is not None:
+            self._reactor.disarm(self._hedge_timer)
+            self._hedge_timer = None
 
     # Steps of the task's strand.
 
-    def _ask(self, nodes: list[object], attempt: int) -> None:
+    def _ask(self, nodes: list[object]) -> None:
         retry = self._retry
-        asked: list[object] = []
+        has_budget = retry is not None and retry.budget is not None
         for node in nodes:
-            if attempt > 1:
-                if self._is_stopped or not self._may_ask_again(node, attempt):
-                    continue
-            elif self._is_stopped:
+            if self._is_stopped:
                 self._never_ask(node)
                 continue
-            elif retry is not None and retry.budget is not None:
+            if retry is not None and has_budget:
                 retry.note_first_attempt(self._reactor.driver)
-            asked.append(node)
-            self._send(node, attempt)
-        if retry is not None and asked:
-            self._asked(retry, asked, attempt)
+            self._send(node, 1)
+        if retry is not None:
+            self._asked(retry, nodes, 1)
+
+    def ask_again(self, nodes: list[object], attempt: int) -> None:
+        with self._reactor.lock:
+            self._resends = None if self._resends is None else self._resends.without_fired()
+        asked: list[object] = []
+        for node in nodes:
+            if not self._is_stopped and self._may_ask_again(node, attempt):
+                asked.append(node)
+                self._send(node, attempt)
+        if self._retry is not None and asked:
+            self._asked(self._retry, asked, attempt)
 
     def _asked(self, retry: RetryPolicy, nodes: list[object], attempt: int) -> None:
         """Plan to ask again those that stay silent."""
-        if retry.has_attempts_after(attempt):
-            self._ask_later(nanoseconds(retry.delay(attempt, self._reactor.driver.chance), "delay"), nodes, attempt + 1)
+        if attempt < self._most_attempts:
+            seconds = backoff_seconds(retry, attempt, self._reactor.driver.chance)
+            self._ask_later(nanoseconds(seconds, "delay"), nodes, attempt + 1)
 
     def _ask_later(self, delay: int, nodes: list[object], attempt: int) -> None:
         with self._reactor.lock:
             if not self._is_stopped:
-                self._resends.append(self._alarm(delay, partial(self._resend, nodes, attempt)))
-
-    def _resend(self, nodes: list[object], attempt: int) -> None:
-        with self._reactor.lock:
-            self._resends = [alarm for alarm in self._resends if alarm.is_set()]
-        self._ask(nodes, attempt)
+                self._resends = Resend(self._task, self, nodes, attempt, self._resends)
+                self._reactor.arm(self._resends, tick_after(self._reactor.now_ns(), delay))
 
     def _may_ask_again(self, node: object, attempt: int) -> bool:
         if self._ballot.has_voted(node):
@@ -216,9 +223,9 @@ class Fanout(Asker):
         with self._reactor.lock:
             node = self._ballot.next_to_ask(suspects) if self._ballot.is_counting else None
         if node is not None:
-            self._ask([node], 1)
+            self._ask([node])
 
-    def _hedge_due(self) -> None:
+    def hedge(self) -> None:
         self._ask_one_more()
         self._set_hedge()
 
@@ -227,4 +234,44 @@ class Fanout(Asker):
             with self._reactor.lock:
                 self._stop_hedging()
                 if self._ballot.is_counting and self._ballot.unasked:
-                    self._hedge_alarm = self._alarm(self._hedge, self._hedge_due)
+                    self._hedge_timer = HedgeTimer(self._task, self)
+                    self._reactor.arm(self._hedge_timer, tick_after(self._reactor.now_ns(), self._hedge))
+
+
+@final
+class Resend(DelayedStep):
+    """A planned attempt for some nodes. A fanout's plans form a list, which is most often of one."""
+
+    def __init__(
+        self, task: QuorumTask[Any], fanout: Fanout, nodes: list[object], attempt: int, earlier_planned: Resend | None
+    ) -> None:
+        DelayedStep.__init__(self, task)
+        self.earlier_planned = earlier_planned
+        self._fanout = fanout
+        self._nodes = nodes
+        self._attempt = attempt
+
+    def without_fired(self) -> Resend | None:
+        """Take the plans that have fired out of the list, and return its new head."""
+        head: Resend | None = None
+        plan: Resend | None = self
+        while plan is not None:
+            following = plan.earlier_planned
+            if plan._is_armed():
+                plan.earlier_planned = head
+                head = plan
+            plan = following
+        return head
+
+    def take_step(self) -> None:
+        self._fanout.ask_again(self._nodes, self._attempt)
+
+
+@final
+class HedgeTimer(DelayedStep):
+    def __init__(self, task: QuorumTask[Any], fanout: Fanout) -> None:
+        DelayedStep.__init__(self, task)
+        self._fanout = fanout
+
+    def take_step(self) -> None:
+        self._fanout.hedge()

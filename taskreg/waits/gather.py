@@ -66,7 +66,7 @@ class Calling(Sending):
             self._reactor.attend()
 
     def _asked(self, retry: RetryPolicy, nodes: list[object], attempt: int) -> None:
-        pass
+        """Silence is a call that is still running."""
 
     def _plan_retry(self, retry: RetryPolicy, node: object, made: int, error: BaseException) -> bool:
         wait = None if self._ballot.has_voted(node) else retry.wait_after(made, error, self._reactor.driver)

@@ -14,7 +14,7 @@ from typing import Any, final
 from taskreg.common.checks import require_callable
 from taskreg.common.durations import Duration, wait_seconds
 from taskreg.common.generics import Outcome
-from taskreg.common.keys import value_of
+from taskreg.common.keys import Alias, value_of
 from taskreg.core.completion import Latch
 from taskreg.core.coroutines import wait_then
 from taskreg.core.counts import CANCELLED, FAILED, REFUSED, SHUTDOWN, SUCCESS, TIMED_OUT, UNREACHABLE
@@ -310,7 +310,10 @@ class Vote(Step):
 
 
 def by_name(by_key: dict[object, object]) -> dict[Any, Any]:
-    return {value_of(key): value for key, value in by_key.items()}
+    """`by_key` itself, if its keys are the nodes' names."""
+    if any(isinstance(key, Alias) for key in by_key):
+        return {value_of(key): value for key, value in by_key.items()}
+    return by_key
 
 
 def listening(reactor: Reactor, key: object = None) -> list[QuorumTask[Any]]:

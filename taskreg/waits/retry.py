@@ -3,12 +3,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, final
 
 from taskreg.common.checks import require_callable
 from taskreg.common.durations import nanoseconds
 from taskreg.core.backoff import checked_policy
-from taskreg.core.bridge import Follower, is_under_way
+from taskreg.core.bridge import Follower, follow, is_under_way
 from taskreg.core.counts import FAILED, SUCCESS
 from taskreg.core.origin import run_in
 from taskreg.core.reactor import Reactor
@@ -29,7 +30,7 @@ class RetryTask(Task[Any]):
         self._policy = checked_policy(policy, "policy")
         self._made = 0
         self._under_way: Follower | None = None
-        self._alarm: DelayedStep | None = None
+        self._backoff: DelayedStep | None = None
         self._result: object = None
         self._last_failure: BaseException | None = None
         self._is_out_of_budget = False
@@ -63,9 +64,11 @@ class RetryTask(Task[Any]):
         if not is_under_way(result):
             self._attempt_ended(result, None)
             return
+        origin = self._own_origin()
         try:
-            self._under_way = self._follow(result, self._queue_ending)
+            self._under_way = follow(self._reactor, result, origin.loop, origin.new_context(), self._queue_ending)
         except TypeError as no_loop:
+            self._reactor.record(no_loop, self.id)
             # Trying again cannot bring a loop.
             self._give_up(no_loop)
 
@@ -87,10 +90,10 @@ class RetryTask(Task[Any]):
             return
         reactor = self._reactor
         tick = tick_after(reactor.now_ns(), nanoseconds(wait, "delay"))
-        alarm = self._alarm = DelayedStep(self, self._try)
+        backoff = self._backoff = Backoff(self, self._try)
         with reactor.lock:
             if not self._is_done:
-                reactor.arm(alarm, tick)
+                reactor.arm(backoff, tick)
 
     def _wait_after(self, error: BaseException) -> float | None:
         driver = self._reactor.driver
@@ -110,14 +113,14 @@ class RetryTask(Task[Any]):
 
     def _detach(self) -> None:
         self._reactor.disarm(self)
-        if self._alarm is not None:
-            self._reactor.disarm(self._alarm)
+        if self._backoff is not None:
+            self._reactor.disarm(self._backoff)
 
     def _release(self) -> None:
         under_way = self._under_way
         self._under_way = None
         self._attempt = None
-        self._alarm = None
+        self._backoff = None
         if self._code == SUCCESS:
             self._last_failure = None
         if under_way is not None:
@@ -143,3 +146,13 @@ class RetryTask(Task[Any]):
 
     def _ending(self) -> str:
         return "" if self._code == FAILED else Task._ending(self)
+
+
+@final
+class Backoff(DelayedStep):
+    def __init__(self, task: RetryTask, try_again: Callable[[], None]) -> None:
+        DelayedStep.__init__(self, task)
+        self._try_again = try_again
+
+    def take_step(self) -> None:
+        self._try_again()

@@ -12,7 +12,8 @@ from typing import Any, final
 from taskreg.common.checks import require_callable
 from taskreg.common.keys import value_of
 from taskreg.core.bridge import Follower, is_under_way
-from taskreg.core.origin import run_in
+from taskreg.core.origin import Origin, run_in
+from taskreg.core.reactor import Reactor
 from taskreg.waits.fanout import Fanout
 from taskreg.waits.quorum import QuorumTask
 
@@ -24,13 +25,13 @@ class Sending(Fanout):
         require_callable(function, name)
         Fanout.__init__(self, task, retry, hedge)
         self._function = function
-        self._context = task._own_origin().context
+        self._origin = task._own_origin()
         # Changed under the lock.
         self._under_way: dict[CallInFlight, None] = {}
 
     def stop(self) -> None:
         Fanout.stop(self)
-        if self._under_way:
+        if any(not attempt.is_done for attempt in self._under_way):
             self._enqueue(self._cancel_attempts)
 
     def is_active(self) -> bool:
@@ -44,7 +45,7 @@ class Sending(Fanout):
             else:
                 self._fail_in_turn(attempt.node, attempt.number, error)
         with self._reactor.lock:
-            self._under_way.pop(attempt, None)
+            del self._under_way[attempt]
             # A decided task that was held only for this attempt can now be let go.
             must_run = self._ballot.is_open and not self._ballot.is_counting and not self._under_way and self._claim()
         if must_run:
@@ -61,7 +62,7 @@ class Sending(Fanout):
 
     def _send(self, node: Any, attempt: int) -> None:
         try:
-            result = run_in(self._context, self._function, value_of(node))
+            result = run_in(self._origin.context, self._function, value_of(node))
         except (KeyboardInterrupt, SystemExit):
             self._task.cancel()
             raise
@@ -71,13 +72,14 @@ class Sending(Fanout):
         if not is_under_way(result):
             self._returned(node, result)
             return
-        under_way = CallInFlight(self, node, attempt)
+        under_way = CallInFlight(self, self._reactor, self._origin, node, attempt)
         with self._reactor.lock:
             self._under_way[under_way] = None
         try:
-            under_way.follow(self._task._follow(result, under_way.ended))
+            under_way.begin(result)
         except TypeError as no_loop:
             # Trying again cannot bring a loop.
+            self._reactor.record(no_loop, self._task.id)
             self._give_up_on(node, no_loop)
             with self._reactor.lock:
                 del self._under_way[under_way]
@@ -92,21 +94,14 @@ class Sending(Fanout):
 
 
 @final
-class CallInFlight:
+class CallInFlight(Follower):
     """One request to one node, while it is under way."""
 
-    def __init__(self, sending: Sending, node: object, number: int) -> None:
+    def __init__(self, sending: Sending, reactor: Reactor, origin: Origin, node: object, number: int) -> None:
+        Follower.__init__(self, reactor, origin.loop, origin.new_context(), False)
         self.node = node
         self.number = number
         self._sending = sending
-        self._follower: Follower | None = None
 
-    def follow(self, follower: Follower) -> None:
-        self._follower = follower
-
-    def ended(self, value: object, error: BaseException | None) -> None:
+    def _ended(self, value: object, error: BaseException | None) -> None:
         self._sending.attempt_ended(self, value, error)
-
-    def cancel(self) -> None:
-        if self._follower is not None:
-            self._follower.cancel()

@@ -79,11 +79,13 @@ def test_every_order_is_fulfilled_or_undone_and_no_yes_is_lost(site, tmp_path):
     def unheard(order):
         return order["yes"] - order["fulfil"] - order["undo"] - order["late"]
 
-    until(lambda: not any(map(unheard, told().values())) and is_idle(store))
+    # An answer that has not been counted yet may still make a job.
+    until(lambda: not site.sql("SELECT 1 FROM taskreg_answers WHERE status = 'new'") and is_idle(store))
     facts, endings = told(), Counter()
     assert sorted(facts) == list(range(count))
     for number, order in facts.items():
         kind = ("confirmed", "refused", "racing", "racing")[number // 4 % 4]
+        assert not unheard(order), (number, order)
         assert bool(order["fulfil"]) != bool(order["undo"]), (number, order)
         assert not order["late"] & order["undo"] - {""} and not (order["fulfil"] and order["late"]), (number, order)
         assert order["fulfil"] in (set(), {"", "payment", "stock", "fraud"}), (number, order)

@@ -22,7 +22,7 @@ from taskreg.jobs.databases import joining
 from taskreg.jobs.databases.borrowed import Borrowed
 from taskreg.jobs.databases.group_commit import GroupCommit, Operation
 from taskreg.jobs.databases.protocol import LOCK_SECONDS, Connection, Dialect, retrying
-from taskreg.jobs.databases.sqlite_connection import LOG_BYTES, SqliteConnection, error_code
+from taskreg.jobs.databases.sqlite_connection import SqliteConnection, error_code
 from taskreg.jobs.databases.sqlite_dialect import SqliteTransaction
 from taskreg.jobs.databases.watchers import Watchers
 from taskreg.jobs.errors import StoreCorrupt, StoreError, StoreUnavailable
@@ -75,7 +75,6 @@ class SqliteDatabase:
             raise ValueError("a SQLite store needs a file's path; for jobs in memory, use submit")
         self._path = Path(path).expanduser().absolute()
         self.name = f"sqlite:///{self._path}"
-        self._log_path = f"{self._path.resolve()}-wal"
         self._may_create = create
         self._clock = clock or (lambda: time.time_ns() // 1000)
         self._is_checked = False
@@ -207,7 +206,7 @@ class SqliteDatabase:
         if transaction.has_announced:
             self._watchers.wake()
         try:
-            if os.stat(self._log_path).st_size > LOG_BYTES:
+            if writer.is_log_full():
                 self._checkpoint()
         except (*_FAULTS, StoreError):
             # The commit stands, and the next one tries again.

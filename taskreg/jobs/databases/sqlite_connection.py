@@ -45,7 +45,8 @@ class SqliteConnection:
         self._driver: sqlite3.Connection | None = None
         # On the database and on its log's index, once it has a log.
         self._file_locks: list[FileLock] = []
-        self._can_write = False
+        # A descriptor of the log, from the first write on.
+        self._log: int | None = None
         with _registering:
             _connections[next(_numbers)] = self
 
@@ -68,7 +69,7 @@ class SqliteConnection:
                 self._wait_until(self._file_locks[-1].try_share, span)
 
     def begin_writing(self) -> None:
-        if not self._can_write:
+        if self._log is None:
             self._prepare_to_write()
         if self._file_locks:
             self._wait_until(self._file_locks[0].try_take, WRITING)
@@ -82,13 +83,20 @@ class SqliteConnection:
         if self._file_locks:
             self._file_locks[0].release(WRITING)
 
+    def is_log_full(self) -> bool:
+        # After a `stat`, Linux stamps the next write with a finer time, which makes its sync a third slower.
+        return self._log is not None and os.lseek(self._log, 0, os.SEEK_END) > LOG_BYTES
+
     def copy_to(self, target: sqlite3.Connection) -> None:
         """All pages in one step, which is one snapshot and holds up no writer."""
         self._opened().backup(target)
 
     def close(self) -> None:
         driver, self._driver = self._driver, None
-        held, self._file_locks, self._can_write = self._file_locks, [], False
+        held, self._file_locks = self._file_locks, []
+        log, self._log = self._log, None
+        if log is not None:
+            os.close(log)
         # The last connection to close folds the log into the database, which it cannot do under these locks.
         for file_lock in held:
             file_lock.release()
@@ -117,7 +125,8 @@ class SqliteConnection:
         self.query("PRAGMA wal_autocheckpoint = 0")
         self.query(f"PRAGMA journal_size_limit = {LOG_BYTES}")
         self.keep_locks()
-        self._can_write = True
+        self.query("PRAGMA schema_version")
+        self._log = os.open(f"{self._path.resolve()}-wal", os.O_RDONLY)
 
     def _wait_until(self, try_lock: Callable[[tuple[int, int]], bool], span: tuple[int, int]) -> None:
         give_up_at = time.monotonic() + self._lock_seconds

@@ -41,6 +41,9 @@ class InFlight:
         # How many were forgotten unanswered during this tick, and during the one before.
         self._forgotten = 0
         self._long_forgotten = 0
+        # Replies that come together mostly took equally long, and go into the histogram together.
+        self._round_trip = 0
+        self._untimed = 0
 
     def has(self, key: bytes) -> bool:
         return key in self._sent
@@ -62,10 +65,19 @@ class InFlight:
                 self._forgotten -= 1
             return -1
         del self._sent[key]
-        counts.latency.add(now - sent.at)
+        if now - sent.at != self._round_trip:
+            self.end_replies()
+            self._round_trip = now - sent.at
+        self._untimed += 1
         if now >= sent.deadline:
             counts.silences += 1
         return now - sent.at
+
+    def end_replies(self) -> None:
+        """The replies that came together have been counted."""
+        if self._untimed:
+            self._counts.latency.add(self._round_trip, self._untimed)
+            self._untimed = 0
 
     def take_through(self, stamp: int) -> list[bytes]:
         """Remove what was written by `stamp`, and give its keys."""

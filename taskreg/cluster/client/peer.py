@@ -181,6 +181,7 @@ class Peer(Batched):
                 self._count(reply, ids, len(frame), now)
             elif reply.raw_id != PING_ID:
                 self.in_flight.answered(reply.raw_id, now)
+        self.in_flight.end_replies()
         if self._queue.has_notices():
             self.flush_soon()
 

@@ -27,7 +27,7 @@ from taskreg.cluster.server.load import EXPIRED, SHED_REASON, START, Load
 from taskreg.cluster.server.replay import Record, ReplayCache
 from taskreg.cluster.server.replies import Replies
 from taskreg.cluster.tracing import TRACE
-from taskreg.core.bridge import Follower, follow, is_under_way
+from taskreg.core.bridge import Follower, is_under_way
 from taskreg.core.observer import Span
 from taskreg.core.reactor import Reactor
 from taskreg.core.timers import Entry, tick_after
@@ -201,28 +201,33 @@ class HandlerRunner(Batched):
         self._counts.expired += 1
 
     def next_end(self) -> Future[None] | None:
-        """Done when a handler ends; None if none is left but the caller of this, which may be closing the node."""
-        task = current_task(self.loop)
-        if all(run.is_in(task) for run in self._runs.values()):
+        """Done when a handler ends; None if none is left to wait for."""
+        if len(self._runs) <= 1 and not self._others():
             return None
         self._watchers.append(self.loop.create_future())
         return self._watchers[-1]
 
+    def _others(self) -> list[Run]:
+        """A handler that is closing the node itself is neither waited for nor cancelled."""
+        task = current_task(self.loop)
+        return [run for run in self._runs.values() if task is None or run.task is not task]
+
     def tasks(self) -> list[Task[object]]:
-        return [task for task in [run.task() for run in self._runs.values()] if task is not None]
+        return [run.task for run in self._others() if run.task is not None]
 
     def close(self) -> None:
-        """Cancel every handler but the caller of this. None of them answers any more."""
-        task = current_task(self.loop)
+        others = self._others()
         for run in list(self._runs.values()):
-            run.abandon(not run.is_in(task))
+            run.abandon()
+        for run in others:
+            run.cancel()
         if self._pool is not None:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
 
 @final
-class Run(Entry):
-    """One call of a handler. It waits on the registry's heap for the caller's deadline, which is 0 if there is none."""
+class Run(Follower):
+    """One call of a handler. Its caller's deadline is 0 if there is none."""
 
     def __init__(
         self,
@@ -235,33 +240,34 @@ class Run(Entry):
         context: Context,
         span: Span | None,
     ) -> None:
-        Entry.__init__(self)
         self.handler: Final = handler
         self.request: Final = request
         self.record: Final = record
         self._runner: Final = runner
-        self._callers: Final = [replies]
+        self._replies: Final = replies
+        self._joined: list[Replies] | None = None
         self._deadline = deadline
-        self._context: Final = context
         self._span: Final = span
-        self._follower: Follower | None = None
+        self._timer: RunTimer | None = None
         # When it started; -1 while it waits.
         self._started = -1
-        self._has_timer = False
         self._is_reported = False
         self._is_over = False
+        Follower.__init__(self, runner.reactor, runner.loop, context, False)
 
     def join(self, replies: Replies, deadline: int) -> None:
         """Another copy of the request has come, perhaps with more time."""
-        self._callers.append(replies)
-        del self._callers[:-_MOST_JOINED]
+        self._joined = [*(self._joined or [])[-_MOST_JOINED:], replies]
         self._deadline = max(self._deadline, deadline) if self._deadline and deadline else 0
 
-    def task(self) -> Task[object] | None:
-        return None if self._follower is None else self._follower.task
+    # Starting.
 
-    def is_in(self, task: object) -> bool:
-        return task is not None and self.task() is task
+    def follow(self, result: object, now: int) -> None:
+        if self.handler.is_async:
+            self.start_here(result, True, self.may_start)
+        else:
+            self._started = now
+            self.begin(result, True)
 
     def may_start(self) -> bool:
         """Its turn has come. If it is too late for it, it ends here."""
@@ -285,9 +291,10 @@ class Run(Entry):
         try:
             future = self._runner.loop.run_in_executor(pool, self._call_in_thread)
         except RuntimeError as no_thread:
-            self._ended(None, no_thread)
+            self._answer(None, no_thread)
+            self._runner.thread_freed()
         else:
-            self.follow(future, self._started)
+            future.add_done_callback(self._thread_ended, context=self._runner.context)
 
     def _call_in_thread(self) -> object:
         if self._is_over:
@@ -298,37 +305,29 @@ class Run(Entry):
             # A future cannot hold one.
             raise RuntimeError("the handler raised StopIteration") from error
 
-    def follow(self, result: object, now: int) -> None:
-        runner = self._runner
-        if self.handler.is_async:
-            follower = follow(runner.reactor, result, runner.loop, self._context, self._ended, True, self.may_start)
-        else:
-            self._started = now
-            # A context cannot be entered twice at once, and the handler's thread may be in it.
-            follower = follow(runner.reactor, result, runner.loop, self._context.copy(), self._ended, True)
-        if not self._is_over:
-            self._follower = follower
+    # Ending.
 
-    def _ended(self, result: object, error: BaseException | None) -> None:
+    def _thread_ended(self, future: Future[object]) -> None:
+        self._runner.thread_freed()
+        self._future_ended(future)
+
+    def _ended(self, value: object, error: BaseException | None) -> None:
         runner = self._runner
-        if _get_ident() != runner.thread:
+        if _get_ident() == runner.thread:
+            self._answer(value, error)
+        else:
             with suppress(RuntimeError):
-                runner.loop.call_soon_threadsafe(self._ended, result, error, context=runner.context)
-            return
-        if self._is_over:
-            return
-        self._answer(result, error)
-        if self.handler.thread:
-            runner.thread_freed()
+                runner.loop.call_soon_threadsafe(self._answer, value, error, context=runner.context)
 
     def _answer(self, result: object, error: BaseException | None) -> None:
+        if self._is_over:
+            return
         runner = self._runner
-        request = self.request
         self._leave(error)
-        if isinstance(error, CancelledError):
-            answer = runner.answers.failed(request, "the handler was cancelled")
+        if error is not None and isinstance(error, CancelledError):
+            answer = runner.answers.failed(self.request, "the handler was cancelled")
         else:
-            answer = runner.answers.outcome(request, result, error)
+            answer = runner.answers.outcome(self.request, result, error)
         now: int = runner.reactor.now_ns()
         runner.cache.finish(self.record, answer, now)
         if self._deadline and now >= self._deadline:
@@ -336,53 +335,46 @@ class Run(Entry):
         self._send(answer)
 
     def _send(self, answer: bytes) -> None:
-        for replies in self._callers:
-            self._runner.answers.send(replies, self.request, answer)
-            replies.flush_soon()
+        self._send_to(self._replies, answer)
+        if self._joined is not None:
+            for replies in self._joined:
+                self._send_to(replies, answer)
+
+    def _send_to(self, replies: Replies, answer: bytes) -> None:
+        self._runner.answers.send(replies, self.request, answer)
+        replies.flush_soon()
 
     def _leave(self, error: BaseException | None) -> None:
-        runner = self._runner
         self._is_over = True
-        self._follower = None
-        runner.remove(self)
-        if self._has_timer:
-            with runner.reactor.lock:
-                runner.reactor.disarm(self)
+        self._runner.remove(self)
+        timer, self._timer = self._timer, None
+        if timer is not None:
+            with self._reactor.lock:
+                self._reactor.disarm(timer)
         if self._span is not None:
             self._span.end(error)
 
-    def abandon(self, cancel: bool) -> None:
-        """The node is closing."""
-        follower = self._follower
+    def abandon(self) -> None:
+        """The node is closing, so its end will answer nobody."""
         if not self._is_over:
             self._leave(CancelledError())
-        if cancel and follower is not None:
-            follower.cancel()
 
-    def _report_overdue(self, now: int) -> None:
-        if not self._is_reported:
-            self._is_reported = True
-            self._runner.load.ended_late(self._deadline, self.request.timeout_ms * NS_PER_MS, self._started, now)
-            self._runner.answers.report_overdue(self.request)
+    # The caller's deadline.
 
     def watch_deadline(self) -> None:
         if self._deadline and not self._is_over:
-            reactor = self._runner.reactor
-            self._has_timer = True
-            with reactor.lock:
-                reactor.arm(self, tick_after(self._deadline, 1))
-            reactor.attend()
+            timer = self._timer = RunTimer(self)
+            with self._reactor.lock:
+                self._reactor.arm(timer, tick_after(self._deadline, 1))
+            self._reactor.attend()
 
-    def _expire(self) -> bool:
-        return True
-
-    def _run(self) -> None:
-        # Timers may fire on another thread, or after the loop has closed.
+    def timer_fired(self) -> None:
+        """From any thread, and perhaps after the loop has closed."""
         with suppress(RuntimeError):
             self._runner.loop.call_soon_threadsafe(self._deadline_came, context=self._runner.context)
 
     def _deadline_came(self) -> None:
-        now: int = self._runner.reactor.now_ns()
+        now: int = self._reactor.now_ns()
         if self._is_over or not self._deadline:
             return
         if now < self._deadline:
@@ -392,5 +384,26 @@ class Run(Entry):
             self.may_start()
         else:
             self._report_overdue(now)
-            if self.handler.cancel and self._follower is not None:
-                self._follower.cancel()
+            if self.handler.cancel:
+                self.cancel()
+
+    def _report_overdue(self, now: int) -> None:
+        if not self._is_reported:
+            self._is_reported = True
+            self._runner.load.ended_late(self._deadline, self.request.timeout_ms * NS_PER_MS, self._started, now)
+            self._runner.answers.report_overdue(self.request)
+
+
+@final
+class RunTimer(Entry):
+    """A run's place on the registry's timer heap."""
+
+    def __init__(self, run: Run) -> None:
+        Entry.__init__(self)
+        self._watched: Final = run
+
+    def _expire(self) -> bool:
+        return True
+
+    def _run(self) -> None:
+        self._watched.timer_fired()

@@ -23,6 +23,7 @@ class ReadBuffers:
     def __init__(self) -> None:
         self.shared = memoryview(bytearray(_SHARED_SIZE))
         self._spare = bytearray()
+        self._last_frame = b""
 
     def take(self, size: int) -> bytearray:
         if not size <= len(self._spare) <= size + size // 4:
@@ -30,11 +31,14 @@ class ReadBuffers:
         spare, self._spare = self._spare, bytearray()
         return spare
 
-    def give_back(self, buffer: bytearray) -> None:
+    def give_back(self, buffer: bytearray, frame: bytes) -> None:
         self._spare = buffer
+        # Freed along with its body, it would make the allocator return both to the system, and fault them in again.
+        self._last_frame = frame
 
     def tick(self) -> None:
         self._spare = bytearray()
+        self._last_frame = b""
 
 
 class FrameReceiver(asyncio.BufferedProtocol):
@@ -111,7 +115,7 @@ class FrameReceiver(asyncio.BufferedProtocol):
         frame, rest = view[:size].tobytes(), view[size : self._large_filled].tobytes()
         self._large = None
         self._large_size = 0
-        self._buffers.give_back(buffer)
+        self._buffers.give_back(buffer, frame)
         self._received([frame])
         if rest:
             self._split(rest)

@@ -14,6 +14,8 @@ from taskreg.cluster import Refuse
 from taskreg.testing.medium import SimLink
 
 QUORUMS = [majority(NAMES), all_of("a") & at_least(2, NAMES[1:]), majority(NAMES[:3]) | all_of(NAMES[3:])]
+# A node notices that it has stood still by a tick that is overdue.
+UNNOTICED_STALL = 1.25
 RETRIES = [None, RetryPolicy(initial=0.02), RetryPolicy(attempts=None, initial=0.01, maximum=0.1)]
 
 
@@ -108,8 +110,8 @@ class Workload:
             _, _, deadline, *caller = self.requests[number]
             if not was_stalled(name, started):
                 known_clocks.add((name, life, *caller))
-            if (name, life, *caller) in known_clocks:
-                assert started <= deadline + LONGEST_DELAY + 0.002, f"request {number} started late at {name}"
+            unseen = LONGEST_DELAY + (0.002 if (name, life, *caller) in known_clocks else UNNOTICED_STALL)
+            assert started <= deadline + unseen, f"request {number} started late at {name}"
         assert set(self.runs.values()) == {1}, "a handler ran twice"
         assert not any(node.registry.stats().pending for node in self.nodes.values())
 

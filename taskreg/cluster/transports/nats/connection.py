@@ -11,22 +11,21 @@ import asyncio
 import json
 import re
 from collections.abc import Callable
-from typing import Any, Final, final
+from typing import Any
 
 from taskreg.common.text import plain
 
 # Past this much unwritten, requests wait in their peers' queues, where they can still expire.
-_WRITE_BUFFER_BYTES: Final = 256 * 1024
+_WRITE_BUFFER_BYTES = 256 * 1024
 # An INFO that lists a large cluster is the longest line that a server sends.
-_LONGEST_LINE: Final = 2**20
-_NO_RESPONDERS: Final = b"NATS/1.0 503"
-_PUBLISH_DENIED: Final = re.compile(r'permissions violation for publish to "([^"]*)"', re.IGNORECASE)
+_LONGEST_LINE = 2**20
+_NO_RESPONDERS = b"NATS/1.0 503"
+_PUBLISH_DENIED = re.compile(r'permissions violation for publish to "([^"]*)"', re.IGNORECASE)
 
 # It is given the subject, the reply subject and the payload. None is the server's word that nobody subscribes.
 Subscriber = Callable[[bytes, bytes, bytes | None], None]
 
 
-@final
 class BrokerConnection:
     """The callbacks hear of each INFO, of each subject that may not be published to, and of `is_writable` changing."""
 
@@ -52,8 +51,10 @@ class BrokerConnection:
         self._quiet_ticks = 0
         self._output: list[bytes] = []
         self._output_size = 0
-        # The start of a line or message that is not yet whole, and the fewest bytes that it still lacks.
-        self._input: list[bytes] = []
+        self._partial_line = b""
+        # The message that is arriving: the words of its line, its payload so far, and how many bytes that lacks.
+        self._words: list[bytes] = []
+        self._pieces: list[memoryview] = []
         self._missing = 0
         transport.set_protocol(self)
         transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
@@ -68,11 +69,17 @@ class BrokerConnection:
             self._queue(b"UNSUB %b\r\n" % number)
         self._subscribers = {}
 
-    def publish(self, subject: bytes, reply: bytes, data: bytes) -> None:
+    def publish(self, subject: bytes, reply: bytes, parts: list[bytes]) -> None:
         """Send at the next `flush`, or the loop's next turn, so that the requests to all peers are one write."""
-        # The server would hang up. This can only be a reply that was made before the limit fell.
-        if len(data) <= self.max_payload:
-            self._queue(b"PUB %b %b %d\r\n%b\r\n" % (subject, reply, len(data), data))
+        size = sum(map(len, parts))
+        # The server would hang up at a larger one, which can only have been made before its limit fell.
+        if size <= self.max_payload:
+            self._queue(b"PUB %b %b %d\r\n" % (subject, reply, size))
+            self._output += parts
+            self._output.append(b"\r\n")
+            self._output_size += size
+            if self._output_size > _WRITE_BUFFER_BYTES:
+                self.flush()
 
     def respond(self, subject: bytes, data: bytes) -> None:
         """Send at once, since the next handler may keep the loop for long."""
@@ -83,9 +90,6 @@ class BrokerConnection:
         if not self._output:
             self._loop.call_soon(self.flush)
         self._output.append(command)
-        self._output_size += len(command)
-        if self._output_size > _WRITE_BUFFER_BYTES:
-            self.flush()
 
     def flush(self) -> None:
         output = self._output
@@ -147,53 +151,50 @@ class BrokerConnection:
 
     def data_received(self, data: bytes) -> None:
         self._quiet_ticks = 0
-        if self._input:
-            self._input.append(data)
-            self._missing -= len(data)
-            if self._missing > 0:
-                return
-            data = b"".join(self._input)
-            self._input = []
         try:
-            self._take_operations(data)
+            if self._partial_line:
+                data, self._partial_line = self._partial_line + data, b""
+            at = self._take_payload(data, 0) if self._missing else 0
+            while at < len(data) and not self.ended.done():
+                at = self._take_line(data, at)
         except BaseException as error:
             # The place in the stream is lost, so a payload could be taken for the server's words.
             self.abort(f"reading from it was interrupted by {type(error).__name__}")
             raise
 
-    def _take_operations(self, data: bytes) -> None:
-        at = 0
-        while at < len(data) and not self.ended.done():
-            after = self._take_operation(data, at)
-            if after > len(data):
-                self._input = [data[at:]]
-                self._missing = after - len(data)
-                return
-            at = after
-
-    def _take_operation(self, data: bytes, at: int) -> int:
-        """Act on what starts at `at`, if all of it is there. Returns where it ends, or at least will end."""
-        line_end = data.find(b"\r\n", at)
-        if line_end < 0:
-            if len(data) - at > _LONGEST_LINE:
+    def _take_line(self, data: bytes, at: int) -> int:
+        """Returns where the next line starts. The line break that follows a payload passes for an empty line."""
+        end = data.find(b"\r\n", at)
+        if end < 0:
+            self._partial_line = data[at:]
+            if len(self._partial_line) > _LONGEST_LINE:
                 self.abort("the server does not speak NATS")
-            return len(data) + 1
-        line = data[at:line_end]
-        start = line_end + 2
-        has_headers = line.startswith(b"HMSG ")
-        if not has_headers and not line.startswith(b"MSG "):
+            return len(data)
+        line = data[at:end]
+        if line.startswith((b"MSG ", b"HMSG ")):
+            # MSG SUBJECT SUBSCRIPTION [REPLY] SIZE. HMSG has the size of its headers before SIZE, which includes them.
+            self._words = line.split()
+            self._missing = int(self._words.pop())
+            return self._take_payload(data, end + 2)
+        if line:
             self._take_control(line)
-            return start
-        # MSG SUBJECT SUBSCRIPTION [REPLY] SIZE. HMSG has the size of its headers before SIZE, which includes them.
-        words = line.split()
-        end = start + int(words.pop())
-        if end + 2 <= len(data):
-            body = start + int(words.pop()) if has_headers else start
-            subscriber = self._subscribers.get(words[2])
-            if subscriber is not None:
-                is_unheard = has_headers and body == end and data.startswith(_NO_RESPONDERS, start)
-                subscriber(words[1], words[3] if len(words) > 3 else b"", None if is_unheard else data[body:end])
         return end + 2
+
+    def _take_payload(self, data: bytes, at: int) -> int:
+        end = at + self._missing
+        if end > len(data):
+            self._pieces.append(memoryview(data)[at:])
+            self._missing = end - len(data)
+            return len(data)
+        payload = b"".join([*self._pieces, memoryview(data)[at:end]]) if self._pieces else data[at:end]
+        self._pieces = []
+        self._missing = 0
+        words = self._words
+        header_size = int(words.pop()) if words[0] == b"HMSG" else 0
+        if (subscriber := self._subscribers.get(words[2])) is not None:
+            is_unheard = header_size == len(payload) and payload.startswith(_NO_RESPONDERS)
+            subscriber(words[1], words[3] if len(words) > 3 else b"", None if is_unheard else payload[header_size:])
+        return end + 2 if data.startswith(b"\r\n", end) else end
 
     def _take_control(self, line: bytes) -> None:
         operation, _, argument = line.decode(errors="replace").partition(" ")

@@ -131,7 +131,7 @@ class NatsAttachment(Attachment):
             connection.subscribe(self.inbox + b">", self._on_replies)
             if self._serves:
                 # If this is denied, the server says so before any request comes.
-                connection.publish(self.inbox + f"{session.name}.probe".encode(), b"", b"")
+                connection.publish(self.inbox + f"{session.name}.probe".encode(), b"", [])
                 connection.subscribe(self.node_prefix + session.name.encode(), partial(self._on_requests, connection))
             if not (await asyncio.wait([connection.round_trip()], timeout=session.limits.silence))[0]:
                 connection.abort("it timed out")
@@ -224,7 +224,7 @@ class NatsAttachment(Attachment):
             frames = _frames(data)
             is_too_many = self._responds_once and len(frames) > 1
             if is_too_many and reply.endswith(_RETURNABLE) and len(data) <= connection.max_payload:
-                connection.publish(reply, _RETURNED, data)
+                connection.publish(reply, _RETURNED, [data])
                 return
             if is_bare(data):
                 replies = Replies(caller, lambda frame: self._respond(reply, frame[4:]), connection.backlog, 0)
@@ -287,7 +287,7 @@ class NatsLink(Link):
         if not self._takes_batches:
             self._send_singly(_frames(b"".join(parts)), b"%d" % stamp)
         elif connection is not None:
-            connection.publish(self._subject, b"%b%d%b" % (self._inbox, stamp, _RETURNABLE), b"".join(parts))
+            connection.publish(self._subject, b"%b%d%b" % (self._inbox, stamp, _RETURNABLE), parts)
 
     def send_again_singly(self, frames: list[bytes], stamp: bytes) -> None:
         """The peer may answer a message only once, and has sent these back unrun."""
@@ -303,7 +303,7 @@ class NatsLink(Link):
     def _send_singly(self, frames: list[bytes], stamp: bytes) -> None:
         if (connection := self._attachment.connection) is not None:
             for number, frame in enumerate(frames):
-                connection.publish(self._subject, b"%b%b-%d" % (self._inbox, stamp, number), size_prefixed(frame))
+                connection.publish(self._subject, b"%b%b-%d" % (self._inbox, stamp, number), [size_prefixed(frame)])
 
     def lose(self, error: ConnectionError, stamp: int) -> None:
         # It may come back with other permissions.

@@ -268,3 +268,34 @@ def test_through_a_running_scheduler(site):
 
     assert asyncio.run(asyncio.wait_for(main(), PATIENCE)) == "PAYMENT"
     assert seen == [(ErrorCode.REFUSED, {"stock": "OSError: no stock"})]
+
+
+@pytest.mark.parametrize("ending", ["refused", "cancelled"])
+def test_a_yes_reaches_on_late_though_the_wait_ended_in_a_transaction_that_could_not_see_it(postgres, ending):
+    psycopg = pytest.importorskip("psycopg")
+    a = Owner(postgres, "a")
+    a.jobs.process_response("order", sender="stock", ok=ending != "refused")
+    with psycopg.connect(postgres.url) as theirs:
+        a.declare("order", connection=theirs, **ORDER)
+        a.jobs.cancel("order", connection=theirs)
+        a.jobs.process_response("order", sender="payment")
+        assert a.work() == []
+    assert "order/on_late/payment" in ids(a.work())
+
+
+def test_a_vote_is_not_taken_for_early_by_an_exchange_that_found_no_job_a_moment_before(postgres, monkeypatch):
+    a, b = Owner(postgres, "a"), Owner(postgres, "b")
+    postgres.callback(a.store.watch(lambda: None))
+    keep_early = answers._keep_early
+
+    def overtaken(transaction, ids):
+        monkeypatch.undo()
+        a.declare("order", wait_for=all_of(["stock", "payment"]), wait_timeout=DAY)
+        b.ask(0)
+        a.jobs.process_response("order", sender="payment")
+        keep_early(transaction, ids)
+
+    a.jobs.process_response("order", sender="stock")
+    monkeypatch.setattr(answers, "_keep_early", overtaken)
+    a.ask(0)
+    assert ids(a.work()) == ["order"]

@@ -18,12 +18,12 @@ from zlib import crc32
 from taskreg.errors import ErrorCode
 from taskreg.jobs.calendars import SECOND
 from taskreg.jobs.databases.protocol import Connection
-from taskreg.jobs.stores.ballot import COUNTED, EARLY, LATE, NEW, Ballot, read_ballots
 from taskreg.jobs.stores.follow_ups import follow_late_answers
 from taskreg.jobs.stores.options import write_voters
 from taskreg.jobs.stores.protocol import Answer, Cause
-from taskreg.jobs.stores.row import CANCELLED, FAILED, WON, Row
+from taskreg.jobs.stores.row import CANCELLED, FAILED, QUEUED, WON, Row
 from taskreg.jobs.stores.schema import VERSION
+from taskreg.jobs.stores.tally import COUNTED, EARLY, LATE, NEW, SELECT_ANSWERS, Tally, read_tallies, tallies_of
 from taskreg.jobs.stores.transaction import BATCH, LOAD_UNLESS_LOCKED, LOCKED_WAIT, PRESENT, Transaction
 from taskreg.quorum.verdict import VoteResult
 
@@ -39,9 +39,24 @@ _INSERT = (
     "AND (voters IS NULL OR replace(voters, ?, '') = voters)) "
     "ON CONFLICT (job, sender) DO NOTHING"
 )
+_DUE = f"SELECT job, wake_at FROM taskreg_answers WHERE wake_at <= ? ORDER BY wake_at LIMIT {BATCH}"
+_NEW_JOBS = f"(SELECT job FROM taskreg_answers WHERE wake_at = 0 LIMIT {BATCH})"
+_JOBS_AND_ANSWERS = {
+    dialect: [(statement.replace("{among}", among), ()) for statement in (LOAD_UNLESS_LOCKED, SELECT_ANSWERS)]
+    # As a join, PostgreSQL might plan to read every job.
+    for dialect, among in (("sqlite", f"IN {_NEW_JOBS}"), ("postgresql", f"= ANY(ARRAY{_NEW_JOBS})"))
+}
+_ASK_TO_COUNT = (
+    "INSERT INTO taskreg_answers (job, sender, ok, body, status, answered_at, wake_at) "
+    f"VALUES (?, '', 0, ?, '{NEW}', 0, 0) ON CONFLICT (job, sender) DO NOTHING"
+)
 _UNLESS_LOCKED = "seq IN (SELECT seq FROM taskreg_answers WHERE {} {{skip}})"
+# If this statement sees no job, the answer was committed before the job, whose first waking will count it.
 _KEEP = f"UPDATE taskreg_answers SET status = '{EARLY}', wake_at = answered_at + {KEEP_EARLY} WHERE "
-_KEEP += _UNLESS_LOCKED.format(f"job {{among}} AND status = '{NEW}'")
+_KEEP += _UNLESS_LOCKED.format(
+    f"job {{among}} AND status = '{NEW}' "
+    "AND NOT EXISTS (SELECT 1 FROM taskreg_jobs WHERE id = job AND state <> 'pruned')"
+)
 _EXPIRE = "DELETE FROM taskreg_answers WHERE " + _UNLESS_LOCKED.format(f"wake_at > 0 AND wake_at <= ? LIMIT {BATCH}")
 _DROP = "DELETE FROM taskreg_answers WHERE " + _UNLESS_LOCKED.format("seq {among_ints} AND wake_at > 0")
 
@@ -58,29 +73,43 @@ def count_due(transaction: Transaction) -> None:
     now = transaction.now
     if transaction.first_answer is None or transaction.first_answer > now:
         return
-    found = transaction.read(
-        f"SELECT job, wake_at FROM taskreg_answers WHERE wake_at <= ? ORDER BY wake_at LIMIT {BATCH}", (now,)
-    )
-    has_counted = count_new(transaction, list(dict.fromkeys(job for job, wake_at in found if not wake_at)))
-    if has_expired := bool(found and found[-1][1]):
+    due, jobs, found = transaction.read_all([(_DUE, (now,)), *_JOBS_AND_ANSWERS[transaction.connection.dialect]])
+    # Each statement may see other answers as new, so only a job that the last two both saw is counted.
+    answered = {answer[0] for answer in found}
+    rows = [transaction.row_of(values) for values in jobs if values[1] in answered]
+    _count(transaction, rows, tallies_of(rows, found), False)
+    _sleep_until_timeout(transaction, rows)
+    counted = {row.id for row in rows}
+    if requests := [seq for job, seq, sender, *_ in found if not sender and job in counted]:
+        transaction.send("DELETE FROM taskreg_answers WHERE seq {among_ints}", transaction.among(requests))
+    others = {job for job, wake_at in due if not wake_at} - counted
+    has_progress = _keep_or_come_back(transaction, others) or bool(rows)
+    if due and due[-1][1]:
         transaction.send(_EXPIRE, (now,))
-    if len(found) == BATCH and (has_counted or has_expired):
+    if len(due) == BATCH and (has_progress or due[-1][1]):
         transaction.wake_by(now)
 
 
-def count_new(transaction: Transaction, ids: list[str]) -> bool:
-    """False if all of these jobs were locked."""
-    if not ids:
-        return False
+def count_new(transaction: Transaction, ids: list[str]) -> None:
+    """Count the answers to these IDs now, unless another transaction has the job."""
     rows = transaction.rows_by_id(transaction.read(LOAD_UNLESS_LOCKED, transaction.among(ids)))
     count(transaction, list(rows.values()))
-    absent = set(ids) - rows.keys()
-    locked = transaction.read(f"SELECT id {PRESENT}", transaction.among(absent)) if absent else []
-    if locked:
-        transaction.wake_by(transaction.now + LOCKED_WAIT)
-    if len(absent) > len(locked):
-        _keep_early(transaction, absent - {job_id for (job_id,) in locked})
-    return len(locked) < len(ids)
+    _keep_or_come_back(transaction, set(ids) - rows.keys())
+
+
+def wake(transaction: Transaction, rows: list[Row]) -> None:
+    """For waits that are out of time, or that have just been committed."""
+    count(transaction, rows)
+    _sleep_until_timeout(transaction, rows)
+
+
+def count_after_commit(transaction: Transaction, rows: list[Row]) -> None:
+    """For a wait that ends in the transaction that declares it, and so will not wake to see what came meanwhile.
+
+    An answer from nobody, which only an exchange takes away, does that instead.
+    """
+    if transaction.connection.dialect == "postgresql":
+        transaction.connection.send_many(_ASK_TO_COUNT, [(row.id, b"") for row in rows])
 
 
 def count(transaction: Transaction, rows: list[Row], are_new: bool = False) -> None:
@@ -88,32 +117,37 @@ def count(transaction: Transaction, rows: list[Row], are_new: bool = False) -> N
 
     Answers that came before their job was declared count together: all of them came before it could fail.
     """
-    ballots = read_ballots(transaction, rows)
+    _count(transaction, rows, read_tallies(transaction, rows), are_new)
+
+
+def _count(transaction: Transaction, rows: list[Row], tallies: dict[str, Tally], are_new: bool) -> None:
     outcomes: dict[str | None, list[int]] = {}
     late: list[tuple[Row, str, bytes]] = []
     for row in rows:
-        ballot = ballots[row.id]
+        tally = tallies[row.id]
         in_turn: list[Any] = []
-        for answer in ballot.take_uncounted():
-            if not ballot.is_member(answer.sender) or answer.answered_at + KEEP_EARLY <= (row.wait_from or 0):
+        for answer in tally.take_uncounted():
+            if not tally.is_member(answer.sender) or answer.answered_at + KEEP_EARLY <= (row.wait_from or 0):
                 outcomes.setdefault(None, []).append(answer.seq)
             elif row.is_waiting_for_votes() and (are_new or answer.answered_at < (row.wait_from or 0)):
-                outcomes.setdefault(ballot.add(answer, COUNTED), []).append(answer.seq)
+                outcomes.setdefault(tally.add(answer, COUNTED), []).append(answer.seq)
             else:
                 in_turn.append(answer)
         for answer in in_turn:
-            _judge(transaction, row, ballot, answer.answered_at)
-            status = ballot.add(answer, LATE if row.state in (FAILED, CANCELLED) else COUNTED)
+            _judge(transaction, row, tally, answer.answered_at)
+            status = tally.add(answer, LATE if row.state in (FAILED, CANCELLED) else COUNTED)
             outcomes.setdefault(status, []).append(answer.seq)
             if status == LATE and answer.ok and row.options.on_late is not None:
                 late.append((row, answer.sender, answer.body))
-        _judge(transaction, row, ballot, transaction.now)
+        _judge(transaction, row, tally, transaction.now)
+        if row.state == QUEUED:
+            row.briefing = tally.briefing()
     for outcome, seqs in outcomes.items():
         change = f"UPDATE taskreg_answers SET status = '{outcome}', wake_at = NULL"
         change = "DELETE FROM taskreg_answers" if outcome is None else change
         transaction.connection.send(change + " WHERE seq {among_ints}", transaction.among(seqs))
     if late:
-        follow_late_answers(transaction, late, ballots)
+        follow_late_answers(transaction, late, tallies)
 
 
 def reopen(transaction: Transaction, row: Row) -> str:
@@ -125,9 +159,9 @@ def reopen(transaction: Transaction, row: Row) -> str:
         return ""
     if row.wait_state == WON:
         return "its quorum stays won, with the same answers"
-    ballot = read_ballots(transaction, [row])[row.id]
+    tally = read_tallies(transaction, [row])[row.id]
     is_undone = row.state == FAILED and row.options.on_failure is not None
-    kept = [*([] if is_undone else ballot.responses), *(ballot.late if row.options.on_late is None else [])]
+    kept = [*([] if is_undone else tally.responses), *(tally.late if row.options.on_late is None else [])]
     among = transaction.connection.among(kept)
     transaction.send(
         "DELETE FROM taskreg_answers WHERE job = ? AND wake_at IS NULL AND NOT sender {among}", (row.id, among)
@@ -138,21 +172,40 @@ def reopen(transaction: Transaction, row: Row) -> str:
     return f"it waits anew, and {keeping}" + (f"; {', '.join(again)} may answer again" if again else "")
 
 
-def _judge(transaction: Transaction, row: Row, ballot: Ballot, instant: int) -> None:
+def _judge(transaction: Transaction, row: Row, tally: Tally, instant: int) -> None:
     """End the wait if the answers so far decide it, or its time was up at `instant`."""
     if not row.is_waiting_for_votes():
         return
     now, until = transaction.now, row.wait_until()
-    verdict = ballot.verdict()
+    verdict = tally.verdict()
     if verdict is VoteResult.WON:
         row.win(now)
         transaction.save(row)
     elif verdict is VoteResult.LOST or instant >= until:
         is_lost = verdict is VoteResult.LOST
-        elapsed = (ballot.last_answered_at if is_lost else until) - (row.wait_from or 0)
-        text = ballot.explain(max(elapsed, 0), ErrorCode.REFUSED if is_lost else ErrorCode.TIMED_OUT)
+        elapsed = (tally.last_answered_at if is_lost else until) - (row.wait_from or 0)
+        text = tally.explain(max(elapsed, 0), ErrorCode.REFUSED if is_lost else ErrorCode.TIMED_OUT)
         row.note_error((Cause.WAIT_REFUSED if is_lost else Cause.WAIT_TIMED_OUT).value, text, now)
         transaction.conclude(row, FAILED, None, 0)
+
+
+def _sleep_until_timeout(transaction: Transaction, rows: list[Row]) -> None:
+    for row in rows:
+        if row.is_waiting_for_votes():
+            row.place(transaction.now)
+            transaction.save_quietly(row)
+
+
+def _keep_or_come_back(transaction: Transaction, ids: set[str]) -> bool:
+    """For new answers whose job was not read: it is locked, or there is none. True if any were kept as early."""
+    if not ids:
+        return False
+    locked = {job_id for (job_id,) in transaction.read(f"SELECT id {PRESENT}", transaction.among(ids))}
+    if locked:
+        transaction.wake_by(transaction.now + LOCKED_WAIT)
+    if early := ids - locked:
+        _keep_early(transaction, early)
+    return bool(early)
 
 
 def _keep_early(transaction: Transaction, ids: set[str]) -> None:

@@ -12,7 +12,6 @@ from heapq import heapify, heappop, heappush
 from typing import Any, Final
 
 from taskreg.jobs.rules import rank_of
-from taskreg.jobs.stores.ballot import read_ballots
 from taskreg.jobs.stores.encoding import unpack_arguments, unpack_briefing
 from taskreg.jobs.stores.lanes import narrower_lane, read_lane
 from taskreg.jobs.stores.options import read_options
@@ -20,6 +19,7 @@ from taskreg.jobs.stores.protocol import Briefing, Capacity, Change, Claim, Cont
 from taskreg.jobs.stores.resources import Resources
 from taskreg.jobs.stores.row import COLUMNS, FAILED, SUSPECT_CRASHES, WIDTH, Row
 from taskreg.jobs.stores.schema import NEVER
+from taskreg.jobs.stores.tally import read_tallies
 from taskreg.jobs.stores.transaction import BATCH, LOCKED_WAIT, Transaction
 
 _QUEUED: Final = "FROM taskreg_jobs WHERE state = 'queued'"
@@ -87,6 +87,8 @@ class Claiming:
         self._workers: int = max(capacity.workers, 0)
         self._takes_suspect: bool = capacity.takes_suspect
         self._parked = 0
+        # On PostgreSQL, the first of the epochs that were taken after the last row was locked.
+        self._first_epoch = 0
         # Each claimed row, with what its handler is to be given.
         self._chosen: list[tuple[Row, Any, Any, Any, Briefing | None]] = []
 
@@ -148,15 +150,37 @@ class Claiming:
         count = self._workers + self._parked + (1 if self._capacity.is_shared else 0)
         front: list[Any] = []
         if self._capacity.by_deadline and lane.deadline_at != NEVER:
-            front = transaction.read(_FRONT_BY_DEADLINE, (lane.name, count))
+            front = self._read(_FRONT_BY_DEADLINE, lane, count)
         if not front:
-            front = transaction.read(_FRONT_BY_PRIORITY, (lane.name, count))
+            front = self._read(_FRONT_BY_PRIORITY, lane, count)
             lane.may_have_more = len(front) == count
         if not front and not self._parked and not self._chosen:
             # Another transaction has locked them, and may leave some.
             transaction.wake_by(transaction.now + LOCKED_WAIT)
         front.reverse()
         lane.front = front
+
+    def _read(self, statement: str, lane: _Lane, count: int) -> list[Any]:
+        """On PostgreSQL it takes epochs in the same round trip, in case this is the last."""
+        if self._transaction.connection.dialect != "postgresql":
+            return self._transaction.read(statement, (lane.name, count))
+        most = self._workers + len(self._chosen)
+        front, epochs = self._transaction.read_all([(statement, (lane.name, count)), (_LAST_OF_NEW_EPOCHS, (most,))])
+        self._first_epoch = epochs[0][0] - most + 1
+        return front
+
+    def _take_epochs(self, count: int) -> int:
+        """Returns the first. It does not flush, so that a claim and its epoch are one update."""
+        connection = self._transaction.connection
+        if connection.dialect != "postgresql":
+            last: int = max(connection.read("SELECT epoch FROM taskreg_meta")[0][0], self._transaction.now) + count
+            connection.send("UPDATE taskreg_meta SET epoch = ?", (last,))
+        elif any(chosen[0].holds is not None for chosen in self._chosen):
+            # Whoever held the lock before must have the lower epoch, and may have claimed it since the rows were read.
+            last = connection.read(_LAST_OF_NEW_EPOCHS, (count,))[0][0]
+        else:
+            return self._first_epoch
+        return last - count + 1
 
     def _consider(self, lane: _Lane, values: Any) -> bool:
         """Claim the job, or park it. False if it could run, and there is no worker left."""
@@ -211,24 +235,21 @@ class Claiming:
 
     def _grant(self) -> None:
         transaction = self._transaction
-        connection, count = transaction.connection, len(self._chosen)
-        # This does not flush, so that a claim and its epoch are one update.
-        if connection.dialect == "postgresql":
-            last: int = connection.read(_LAST_OF_NEW_EPOCHS, (count,))[0][0]
-        else:
-            last = max(connection.read("SELECT epoch FROM taskreg_meta")[0][0], transaction.now) + count
-            connection.send("UPDATE taskreg_meta SET epoch = ?", (last,))
-        epoch = last - count
+        epoch = self._take_epochs(len(self._chosen))
+        unread: list[Row] = []
         for chosen in self._chosen:
+            row = chosen[0]
+            row.epoch = epoch
             epoch += 1
-            chosen[0].epoch = epoch
-            transaction.save(chosen[0])
-        ballots = read_ballots(transaction, [each[0] for each in self._chosen if each[0].wait_state is not None])
+            transaction.save(row)
+            if row.wait_state is not None and row.briefing is None:
+                unread.append(row)
+        tallies = read_tallies(transaction, unread)
         for row, args, kwargs, trace, briefing in self._chosen:
             self._reply.claims.append(
                 Claim(
                     row.id, row.epoch, row.handler, args, kwargs, row.options_text, row.attempts, row.scheduled_for,
                     row.next_run, row.deadline_at, row.crashes >= SUSPECT_CRASHES, row.crashes, trace,
-                    briefing if row.wait_state is None else ballots[row.id].briefing(),
+                    tallies[row.id].briefing() if row.id in tallies else row.briefing or briefing,
                 )
             )  # fmt: skip

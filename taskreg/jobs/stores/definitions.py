@@ -303,6 +303,8 @@ def _count_early_answers(transaction: Transaction, new: list[Row], replaced: lis
         statement = f"SELECT {COLUMNS} {PRESENT} AND EXISTS (SELECT 1 FROM taskreg_answers WHERE job = id)"
         answered = transaction.rows_by_id(transaction.read(statement, transaction.among(ids)))
         answers.count(transaction, list(answered.values()), are_new=True)
+        waits = [answered.get(row.id, row) for row in new if row.wait_state is not None]
+        answers.count_after_commit(transaction, [row for row in waits if not row.is_waiting_for_votes()])
     answers.count(transaction, [row for row in replaced if row.is_waiting_for_votes()])
 
 

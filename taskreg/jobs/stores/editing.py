@@ -12,6 +12,8 @@ def cancel(transaction: Transaction, job_id: str) -> bool:
     row = _with_answers_counted(transaction, job_id)
     if row.state in ENDED:
         return False
+    if row.wait_state is not None and row.wake_at == row.wait_from:
+        answers.count_after_commit(transaction, [row])
     transaction.end(row, CANCELLED)
     transaction.has_news = True
     return True

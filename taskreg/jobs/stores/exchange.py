@@ -22,8 +22,9 @@ from taskreg.jobs.stores.transaction import BATCH, LOAD_UNLESS_LOCKED, LOCKED_WA
 
 # A scheduler that has not checked in for this long is gone.
 ABSENT_AFTER: Final = 3 * CHECK_IN_SECONDS * SECOND
-_LONGEST_TRACEBACK: Final = 16_000
 _DUE: Final = f"SELECT {COLUMNS} FROM taskreg_jobs WHERE wake_at <= ? ORDER BY wake_at LIMIT {BATCH} " + "{skip}"
+_FIRST_WAKE: Final = "SELECT min(wake_at) FROM taskreg_jobs WHERE wake_at IS NOT NULL"
+_NEXT_WAKE: Final = "SELECT min(wake_at) FROM taskreg_jobs WHERE wake_at > ?"
 _CHECK_IN: Final = (
     "INSERT INTO taskreg_schedulers (owner, workers, handlers, since, seen_at) VALUES (?, ?, ?, ?, ?) ON CONFLICT "
     "(owner) DO UPDATE SET workers = excluded.workers, handlers = excluded.handlers, since = excluded.since, "
@@ -92,11 +93,8 @@ class Exchange:
 
     def _take_reports(self, transaction: Transaction, rows: dict[str, Row], reply: Reply) -> None:
         absent = [report.claim.id for report in self._reports if report.claim.id not in rows]
-        locked = (
-            {found[0] for found in transaction.read(f"SELECT id {PRESENT}", transaction.among(absent))}
-            if absent
-            else set()
-        )
+        found = transaction.read(f"SELECT id {PRESENT}", transaction.among(absent)) if absent else []
+        locked = {values[0] for values in found}
         for report in self._reports:
             claim = report.claim
             if claim.id in locked:
@@ -141,8 +139,12 @@ class Exchange:
     def _take_failure(self, transaction: Transaction, report: Report, row: Row) -> None:
         now, epoch = transaction.now, report.claim.epoch
         is_expired = report.action is Action.EXPIRE
-        row.note_error("deadline" if is_expired else "raised", storable(report.error or ""), now)
-        row.put("traceback", None if report.traceback is None else storable(report.traceback[-_LONGEST_TRACEBACK:]))
+        error = storable(report.error or "")
+        if is_expired and row.attempts > 1 and row.cause == "raised":
+            error += f"; the last error was {row.last_error}"
+        else:
+            row.put("traceback", None if report.traceback is None else storable(report.traceback))
+        row.note_error("deadline" if is_expired else "raised", error, now)
         if not is_expired:
             if not report.is_running:
                 row.drop_lease()
@@ -156,7 +158,13 @@ class Exchange:
     def _wake_due(self, transaction: Transaction) -> bool:
         """True if there were more than a batch."""
         now = transaction.now
-        rows = [transaction.row_of(values) for values in transaction.read(_DUE, (now,))]
+        due, first, following = transaction.read_all([(_DUE, (now,)), (_FIRST_WAKE, ()), (_NEXT_WAKE, (now,))])
+        rows = [transaction.row_of(values) for values in due]
+        transaction.wake_by(following[0][0])
+        if len(rows) == BATCH:
+            transaction.wake_by(now)
+        elif first[0][0] is not None and first[0][0] <= now and all(row.wake_at != first[0][0] for row in rows):
+            transaction.wake_by(now + LOCKED_WAIT)
         waiting = [row for row in rows if row.is_waiting_for_votes()]
         # A job is kept while its holder may be running it, and until its answers and dependants have been seen to.
         is_settled = not (transaction.has_notices or transaction.moved)
@@ -165,11 +173,7 @@ class Exchange:
         for row in rows:
             if row.state not in ENDED and not row.is_waiting_for_votes():
                 self._wake(transaction, row, others)
-        answers.count(transaction, waiting)
-        for row in waiting:
-            if row.is_waiting_for_votes():
-                row.place(now)
-                transaction.save_quietly(row)
+        answers.wake(transaction, waiting)
         for row in spent:
             if row.holds is not None and (row.takeover_at or 0) > now:
                 row.wake_at = row.takeover_at
@@ -179,8 +183,6 @@ class Exchange:
                 transaction.save_quietly(row)
         if spent := [row for row in spent if (row.wake_at or 0) <= now]:
             retention.prune(transaction, spent)
-        first: int | None = transaction.read("SELECT min(wake_at) FROM taskreg_jobs WHERE wake_at IS NOT NULL")[0][0]
-        transaction.wake_by(first if rows or first is None else max(first, now + LOCKED_WAIT))
         return len(rows) == BATCH
 
     def _wake(self, transaction: Transaction, row: Row, others: list[Any]) -> None:

@@ -319,7 +319,8 @@ class Store(Protocol):
     def watch(self, ring: Callable[[], None]) -> Callable[[], None]:
         """Call `ring`, which is quick, when there may be news. Returns what stops that."""
 
-    def get(self, job_id: str) -> StoredJob: ...
+    def get(self, job_id: str) -> StoredJob:
+        """All that is stored about one job, or `JobNotFound`."""
 
     def ended(self, ids: Collection[str]) -> dict[str, StoredJob | None]:
         """Those of `ids` that have ended, each with its result, or None for one that is not stored."""
@@ -334,12 +335,14 @@ class Store(Protocol):
     ) -> list[StoredJob]:
         """The jobs in `states`, or in any. By `failed_at` gives those that ever failed, latest first."""
 
-    def counts(self) -> dict[JobState, int]: ...
+    def counts(self) -> dict[JobState, int]:
+        """How many jobs are in each state."""
 
     def backlog(self) -> Backlog:
         """It reads every due job, so ask now and then."""
 
-    def schedulers(self) -> list[StoredScheduler]: ...
+    def schedulers(self) -> list[StoredScheduler]:
+        """Those that are entered on this store, in any process."""
 
     def cancel(self, job_id: str) -> bool:
         """False if it had ended."""

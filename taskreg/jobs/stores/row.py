@@ -18,6 +18,7 @@ from taskreg.jobs.options import UNSET
 from taskreg.jobs.rules import latest_occurrence, occurrence_after
 from taskreg.jobs.stores.lanes import open_lane
 from taskreg.jobs.stores.options import StoredOptions, read_options
+from taskreg.jobs.stores.protocol import Briefing
 from taskreg.jobs.stores.schema import NEVER
 
 # A run that was under way at this many crashes fails. From the second on it is a suspect, and a process runs one
@@ -97,6 +98,8 @@ class Row:
         # What the store has, followed by whatever was selected beyond COLUMNS.
         self.stored: Any = values
         self.unwritten: dict[str, object] | None = None
+        # Its answers, if this transaction has read them already.
+        self.briefing: Briefing | None = None
 
     def values(self) -> list[object]:
         return [

@@ -31,7 +31,7 @@ class StoredAnswer(NamedTuple):
     body: bytes
 
 
-class Ballot:
+class Tally:
     """`responses`, `refused` and the `late` yeses are dicts from sender to packed body. It may have no quorum."""
 
     def __init__(self, quorum: Quorum | None) -> None:
@@ -83,13 +83,14 @@ class Ballot:
         return Briefing(unpack_answers(self.responses), unpack_answers(self.refused), self.silent(), None)
 
 
-def read_ballots(transaction: Transaction, rows: list[Row]) -> dict[str, Ballot]:
+def read_tallies(transaction: Transaction, rows: list[Row]) -> dict[str, Tally]:
     found = transaction.read(SELECT_ANSWERS, transaction.among(row.id for row in rows)) if rows else []
-    return ballots_of(rows, found)
+    return tallies_of(rows, found)
 
 
-def ballots_of(rows: Iterable[Row], found: list[tuple[object, ...]]) -> dict[str, Ballot]:
-    ballots = {row.id: Ballot(row.options.quorum) for row in rows}
+def tallies_of(rows: Iterable[Row], found: list[tuple[object, ...]]) -> dict[str, Tally]:
+    tallies = {row.id: Tally(row.options.quorum) for row in rows}
     for answer in sorted(map(StoredAnswer._make, found)):
-        ballots[answer.job].add(answer, answer.status)
-    return ballots
+        if answer.sender and answer.job in tallies:
+            tallies[answer.job].add(answer, answer.status)
+    return tallies

@@ -20,14 +20,14 @@ from typing import Any, Final, final
 from mypy_extensions import mypyc_attr
 
 from taskreg.common.checks import attribute
-from taskreg.core.coroutines import CancelledError, Ending, LoopTask, drop, supervise
+from taskreg.core.coroutines import ASYNCIO, CancelledError, Ending, drop, supervise
 from taskreg.core.reactor import Reactor
 from taskreg.core.strand import Strand, Waiter
 
 _Coroutine: Final[Any] = CoroutineType
 _Generator: Final[Any] = GeneratorType
 _ThreadFuture: Final[Any] = Future
-_LoopTask: Final[Any] = LoopTask
+_asyncio: Final[Any] = ASYNCIO
 _supervise: Final[Any] = supervise
 _HAS_EAGER_TASKS: Final[bool] = sys.hexversion >= 0x030C0000
 _LOOP_CLOSED: Final = "the event loop that it was scheduled from has closed"
@@ -140,10 +140,10 @@ class Follower(Waiter):
         if loop.get_task_factory() is not None:
             task = loop.create_task(coroutine, context=self._context)
         elif eager and _HAS_EAGER_TASKS:
-            task = _LoopTask(coroutine, loop=loop, context=self._context, eager_start=True)
+            task = _asyncio.Task(coroutine, loop=loop, context=self._context, eager_start=True)
         else:
             # A name saves making one.
-            task = _LoopTask(coroutine, loop=loop, name="taskreg", context=self._context)
+            task = _asyncio.Task(coroutine, loop=loop, name="taskreg", context=self._context)
         # A task that starts eagerly may have ended, or gone on to other work, by now.
         if self._work is None and not self.is_done:
             self._work = task

@@ -12,7 +12,8 @@ T = TypeVar("T")
 Waited = TypeVar("Waited", bound=Awaitable[object])
 Ending = Callable[[Any, BaseException | None], object]
 CancelledError = asyncio.CancelledError
-LoopTask = asyncio.Task
+# nest_asyncio replaces `Task` after this is imported, so that is looked up here at each use.
+ASYNCIO: Any = asyncio
 
 
 def drop(awaitable: object) -> None:

@@ -142,7 +142,11 @@ class Reactor:
         return self._caller().loop
 
     def _caller(self) -> Origin:
-        mark = _asyncgen_hooks()[0] if _ASKING_IS_SLOW else self._running_loop()
+        if _ASKING_IS_SLOW:
+            hooks: tuple[object, ...] = _asyncgen_hooks()
+            mark = hooks[0]
+        else:
+            mark = self._running_loop()
         known = self._loop_origin
         if mark is known.loop_mark:
             return known

@@ -13,6 +13,7 @@ from mypy_extensions import i64
 
 _FIELDS: Final = 3
 _MOST_RESERVED: Final = 16
+_MOST_SEARCHED: Final = 8
 _NOT_COUNTED: Final = object()
 
 
@@ -20,14 +21,13 @@ _NOT_COUNTED: Final = object()
 class ResponseLog:
     """Made at the first response, so that a task which waits stays small."""
 
-    __slots__ = ("_hashes", "_log", "_marks", "_size", "refusals", "repeats")
+    __slots__ = ("_log", "_marks", "_size", "refusals", "repeats")
 
     def __init__(self, expected: int) -> None:
         # Each OK's key and sender, and its message if that counted. Room is made once for all that are expected.
         self._log: list[object] = [None] * (_FIELDS * max(1, min(expected, _MOST_RESERVED)))
         self._size: i64 = 0
-        # A bit for the hash of each OK's mark. While each new one sets a new bit, nothing has been repeated.
-        self._hashes: i64 = 0
+        # The marks of the OKs, once there are too many to look through.
         self._marks: set[object] | None = None
         self.refusals: dict[Any, object] | None = None
         self.repeats = 0
@@ -36,13 +36,14 @@ class ResponseLog:
         """Note a response's mark; False if it is a repeat."""
         if not ok:
             return self._is_new_refusal((key, sender), message)
-        if self._marks is None:
-            mixed = hash(key) if sender is None else hash(key) ^ hash(sender)
-            bit: i64 = 1
-            bit <<= mixed & 31
-            if not self._hashes & bit:
-                self._hashes |= bit
-                return True
+        if self._marks is None and self._size <= _FIELDS * _MOST_SEARCHED:
+            log = self._log
+            at: i64 = 0
+            while at < self._size:
+                if _is_same(log[at], key) and _is_same(log[at + 1], sender):
+                    return False
+                at += _FIELDS
+            return True
         marks = self._ok_marks()
         size = len(marks)
         marks.add((key, sender))
@@ -97,3 +98,8 @@ class ResponseLog:
         """Keep a refusal that is passed on though its mark is not new."""
         assert self.refusals is not None
         self.refusals.setdefault((key, sender), message)
+
+
+def _is_same(first: object, second: object) -> bool:
+    """As a dict compares keys: NaN is not equal to itself, but is the same key."""
+    return first is second or first == second

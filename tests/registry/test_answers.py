@@ -178,6 +178,12 @@ def test_a_uuid_is_its_bytes_and_never_its_number(tasks, first_seen, number):
     assert (by_uuid.received, by_bytes.received, by_number.received) == (2, 2, 0)
 
 
+def test_an_id_that_is_not_equal_to_itself_still_counts_once(tasks):
+    nan = float("nan")
+    task = tasks.schedule_once([nan, "x"], 2)
+    assert [tasks.process_response(nan, None) for _ in range(2)] == [True, False] and not task.done()
+
+
 def test_threads_that_register_equal_ids_at_once_share_them(clock):
     tasks, start = TaskRegistry(driver=clock), threading.Barrier(4)
 

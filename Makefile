@@ -5,24 +5,31 @@ VENV ?= .venv-$(BUILD)
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 SOURCES := $(shell find taskreg -name '*.py') setup.py pyproject.toml
-BENCHMARKS ?= registry interfaces waits wire purgatory cluster jobs durable
+BENCHMARKS ?= registry interfaces waits wire purgatory cluster overload jobs durable durable_quorums
 SEEDS ?= 10000
 
 export TASKREG_PURE := $(if $(filter pure,$(BUILD)),1,0)
 
-.PHONY: demo test lint bench report simulate soak fuzz bindings clean
+.PHONY: demo test lint wheel bench report simulate full-scale soak fuzz bindings clean
 
 demo: $(VENV)/installed
 	$(BIN)/taskreg demo
 
 # From tests/, so that it is the installed package that is imported, also by the programs that tests start.
 test: $(VENV)/installed $(VENV)/extra-test
-	cd tests && $(BIN)/pytest -q $(ARGS)
+	cd tests && $(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/extra-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict taskreg
+
+# A manylinux wheel in dist/, which installs compiled where there is no compiler.
+wheel: $(VENV)/pyvenv.cfg
+	$(PIP) build auditwheel patchelf
+	rm -rf build
+	$(BIN)/python -m build --wheel --outdir build/wheel
+	PATH="$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 bench: $(VENV)/installed $(VENV)/extra-bench
 	cd benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit; done
@@ -35,6 +42,9 @@ report:
 
 simulate: $(VENV)/installed $(VENV)/extra-test
 	cd tests && TASKREG_SIM_SEEDS=$(SEEDS) $(BIN)/pytest -q cluster/test_simulation.py
+
+full-scale: $(VENV)/installed $(VENV)/extra-test
+	cd tests && TASKREG_FULL_SCALE=1 $(BIN)/pytest -q --timeout 1800 $(ARGS)
 
 soak: $(VENV)/installed $(VENV)/extra-test
 	cd benchmarks && $(BIN)/python soak.py $(ARGS)

@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parent.parent
+RELEASE = "659c614"
 
 
 def output_of(*arguments, cwd=None):
@@ -12,3 +15,13 @@ def output_of(*arguments, cwd=None):
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=90, cwd=cwd)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.splitlines()
+
+
+def released(folder, *paths):
+    """`folder`, filled with those paths as release 0.1 had them."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, *paths], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs the git history, for commit {RELEASE}")
+    folder.mkdir(exist_ok=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder

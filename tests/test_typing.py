@@ -7,10 +7,11 @@ import sys
 from programs import ROOT
 
 PROGRAM = """
+from concurrent.futures import Future
 from typing import Any, assert_type
 from uuid import uuid4
 
-from taskreg import ErrorCode, Message, RetryPolicy, Tally, Task, TaskRegistry, Timer, all_of, majority
+from taskreg import ErrorCode, Message, QuorumTask, RetryPolicy, Tally, Task, TaskRegistry, Timer, all_of, majority
 from taskreg.cluster import Node
 from taskreg.jobs import DurableJob, Job, Scheduler
 from taskreg.testing import SimNetwork, VirtualClock
@@ -35,6 +36,13 @@ async def main(node: Node, jobs: Scheduler) -> int:
     assert_type(tasks.schedule_delayed(1, print, "later"), Timer)
     assert_type(tasks.schedule_retry(fetch, RetryPolicy()), Task[bytes])
     assert_type(await node.request(majority(["a", "b"]) & all_of(["c"]), "put").settled(), dict[Any, Any])
+    assert_type(await node.request(majority(["a"]), "put"), list[Message])
+    assert_type(await tasks.gather(majority(["a"]), lambda name: fetch()), dict[Any, bytes])
+    assert_type(await tasks.gather(majority(["a"]), lambda name: Future[int]()), dict[Any, int])
+    assert_type(await tasks.watermark(majority(["a"])).reached(1), int)
+    assert_type(tasks.snapshot()[0].time_left, float | None)
+    bare: QuorumTask = tasks.schedule_quorum("x", majority(["a"]))
+    assert_type(await bare, list[Any])
     assert_type(await node.call("a", "get"), Message)
     assert_type(jobs.submit(fetch), Job[bytes])
     assert_type(jobs.submit(len, args=("text",)).result(), int)
@@ -43,6 +51,8 @@ async def main(node: Node, jobs: Scheduler) -> int:
     tasks.schedule_once("tid", "three")  # type: ignore[arg-type]
     node.request(["a", "b"], "put")  # type: ignore[arg-type]
     jobs.submit(fetch, cron=5)  # type: ignore[call-overload]
+    tasks.gather(majority(["a"]), len, stragglers="wait")  # type: ignore[call-overload]
+    tasks.watermark(majority(["a"])).advance("a", 1.5)  # type: ignore[arg-type]
     return 0
 
 

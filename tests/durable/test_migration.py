@@ -1,25 +1,22 @@
 """Stores that release 0.1 wrote, brought up to date. That release is taken from this repository's history."""
 
-import io
 import os
 import subprocess
 import sys
-import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from durable import fixture_jobs
 from durable.fixture_jobs import DEFINITIONS, MORE, STATES
 from durable.owners import FULL_SCALE, HOUR, Owner, ids
 from jobs.helpers import NOON, PATIENCE, until
+from programs import released
 
 from taskreg.jobs import JobState, Urgency
 from taskreg.jobs.stores.protocol import Action
 
-RELEASE = "659c614"
 ROWS = 1_000_000 if FULL_SCALE else 200
 # It dies in place of the migration's n-th write, or of its commit.
 DYING = """
@@ -70,13 +67,8 @@ with jobs:
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
     """Keywords that make a subprocess import release 0.1."""
-    archive = subprocess.run(["git", "archive", RELEASE, "taskreg"], cwd=Path(__file__).parents[2], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this copy lacks the history that holds release 0.1")
     folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extraction_filter = getattr(tarfile, "data_filter", None)
-        files.extractall(folder)
+    released(folder, "taskreg")
     return {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder)}}
 
 

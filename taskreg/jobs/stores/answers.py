@@ -23,8 +23,8 @@ from taskreg.jobs.stores.options import write_voters
 from taskreg.jobs.stores.protocol import Answer, Cause
 from taskreg.jobs.stores.row import CANCELLED, FAILED, QUEUED, WON, Row
 from taskreg.jobs.stores.schema import VERSION
-from taskreg.jobs.stores.tally import COUNTED, EARLY, LATE, NEW, SELECT_ANSWERS, Tally, read_tallies, tallies_of
 from taskreg.jobs.stores.transaction import BATCH, LOAD_UNLESS_LOCKED, LOCKED_WAIT, PRESENT, Transaction
+from taskreg.jobs.stores.votes import COUNTED, EARLY, LATE, NEW, SELECT_ANSWERS, StoredVotes, read_votes, votes_of
 from taskreg.quorum.verdict import VoteResult
 
 KEEP_EARLY = 7 * 24 * 3600 * SECOND
@@ -77,7 +77,7 @@ def count_due(transaction: Transaction) -> None:
     # Each statement may see other answers as new, so only a job that the last two both saw is counted.
     answered = {answer[0] for answer in found}
     rows = [transaction.row_of(values) for values in jobs if values[1] in answered]
-    _count(transaction, rows, tallies_of(rows, found), False)
+    _count(transaction, rows, votes_of(rows, found), False)
     _sleep_until_timeout(transaction, rows)
     counted = {row.id for row in rows}
     if requests := [seq for job, seq, sender, *_ in found if not sender and job in counted]:
@@ -117,37 +117,37 @@ def count(transaction: Transaction, rows: list[Row], are_new: bool = False) -> N
 
     Answers that came before their job was declared count together: all of them came before it could fail.
     """
-    _count(transaction, rows, read_tallies(transaction, rows), are_new)
+    _count(transaction, rows, read_votes(transaction, rows), are_new)
 
 
-def _count(transaction: Transaction, rows: list[Row], tallies: dict[str, Tally], are_new: bool) -> None:
+def _count(transaction: Transaction, rows: list[Row], votes_by_job: dict[str, StoredVotes], are_new: bool) -> None:
     outcomes: dict[str | None, list[int]] = {}
     late: list[tuple[Row, str, bytes]] = []
     for row in rows:
-        tally = tallies[row.id]
+        votes = votes_by_job[row.id]
         in_turn: list[Any] = []
-        for answer in tally.take_uncounted():
-            if not tally.is_member(answer.sender) or answer.answered_at + KEEP_EARLY <= (row.wait_from or 0):
+        for answer in votes.take_uncounted():
+            if not votes.is_member(answer.sender) or answer.answered_at + KEEP_EARLY <= (row.wait_from or 0):
                 outcomes.setdefault(None, []).append(answer.seq)
             elif row.is_waiting_for_votes() and (are_new or answer.answered_at < (row.wait_from or 0)):
-                outcomes.setdefault(tally.add(answer, COUNTED), []).append(answer.seq)
+                outcomes.setdefault(votes.add(answer, COUNTED), []).append(answer.seq)
             else:
                 in_turn.append(answer)
         for answer in in_turn:
-            _judge(transaction, row, tally, answer.answered_at)
-            status = tally.add(answer, LATE if row.state in (FAILED, CANCELLED) else COUNTED)
+            _judge(transaction, row, votes, answer.answered_at)
+            status = votes.add(answer, LATE if row.state in (FAILED, CANCELLED) else COUNTED)
             outcomes.setdefault(status, []).append(answer.seq)
             if status == LATE and answer.ok and row.options.on_late is not None:
                 late.append((row, answer.sender, answer.body))
-        _judge(transaction, row, tally, transaction.now)
+        _judge(transaction, row, votes, transaction.now)
         if row.state == QUEUED:
-            row.briefing = tally.briefing()
+            row.briefing = votes.briefing()
     for outcome, seqs in outcomes.items():
         change = f"UPDATE taskreg_answers SET status = '{outcome}', wake_at = NULL"
         change = "DELETE FROM taskreg_answers" if outcome is None else change
         transaction.connection.send(change + " WHERE seq {among_ints}", transaction.among(seqs))
     if late:
-        follow_late_answers(transaction, late, tallies)
+        follow_late_answers(transaction, late, votes_by_job)
 
 
 def reopen(transaction: Transaction, row: Row) -> str:
@@ -159,9 +159,9 @@ def reopen(transaction: Transaction, row: Row) -> str:
         return ""
     if row.wait_state == WON:
         return "its quorum stays won, with the same answers"
-    tally = read_tallies(transaction, [row])[row.id]
+    votes = read_votes(transaction, [row])[row.id]
     is_undone = row.state == FAILED and row.options.on_failure is not None
-    kept = [*([] if is_undone else tally.responses), *(tally.late if row.options.on_late is None else [])]
+    kept = [*([] if is_undone else votes.responses), *(votes.late if row.options.on_late is None else [])]
     among = transaction.connection.among(kept)
     transaction.send(
         "DELETE FROM taskreg_answers WHERE job = ? AND wake_at IS NULL AND NOT sender {among}", (row.id, among)
@@ -172,19 +172,19 @@ def reopen(transaction: Transaction, row: Row) -> str:
     return f"it waits anew, and {keeping}" + (f"; {', '.join(again)} may answer again" if again else "")
 
 
-def _judge(transaction: Transaction, row: Row, tally: Tally, instant: int) -> None:
+def _judge(transaction: Transaction, row: Row, votes: StoredVotes, instant: int) -> None:
     """End the wait if the answers so far decide it, or its time was up at `instant`."""
     if not row.is_waiting_for_votes():
         return
     now, until = transaction.now, row.wait_until()
-    verdict = tally.verdict()
+    verdict = votes.verdict()
     if verdict is VoteResult.WON:
         row.win(now)
         transaction.save(row)
     elif verdict is VoteResult.LOST or instant >= until:
         is_lost = verdict is VoteResult.LOST
-        elapsed = (tally.last_answered_at if is_lost else until) - (row.wait_from or 0)
-        text = tally.explain(max(elapsed, 0), ErrorCode.REFUSED if is_lost else ErrorCode.TIMED_OUT)
+        elapsed = (votes.last_answered_at if is_lost else until) - (row.wait_from or 0)
+        text = votes.explain(max(elapsed, 0), ErrorCode.REFUSED if is_lost else ErrorCode.TIMED_OUT)
         row.note_error((Cause.WAIT_REFUSED if is_lost else Cause.WAIT_TIMED_OUT).value, text, now)
         transaction.conclude(row, FAILED, None, 0)
 

@@ -19,8 +19,8 @@ from taskreg.jobs.stores.protocol import Briefing, Capacity, Change, Claim, Cont
 from taskreg.jobs.stores.resources import Resources
 from taskreg.jobs.stores.row import COLUMNS, FAILED, SUSPECT_CRASHES, WIDTH, Row
 from taskreg.jobs.stores.schema import NEVER
-from taskreg.jobs.stores.tally import read_tallies
 from taskreg.jobs.stores.transaction import BATCH, LOCKED_WAIT, Transaction
+from taskreg.jobs.stores.votes import read_votes
 
 _QUEUED: Final = "FROM taskreg_jobs WHERE state = 'queued'"
 _BY_PRIORITY: Final = "ORDER BY priority DESC, deadline_at, seq"
@@ -244,12 +244,12 @@ class Claiming:
             transaction.save(row)
             if row.wait_state is not None and row.briefing is None:
                 unread.append(row)
-        tallies = read_tallies(transaction, unread)
+        votes_by_job = read_votes(transaction, unread)
         for row, args, kwargs, trace, briefing in self._chosen:
             self._reply.claims.append(
                 Claim(
                     row.id, row.epoch, row.handler, args, kwargs, row.options_text, row.attempts, row.scheduled_for,
                     row.next_run, row.deadline_at, row.crashes >= SUSPECT_CRASHES, row.crashes, trace,
-                    tallies[row.id].briefing() if row.id in tallies else row.briefing or briefing,
+                    votes_by_job[row.id].briefing() if row.id in votes_by_job else row.briefing or briefing,
                 )
             )  # fmt: skip

@@ -15,8 +15,8 @@ from taskreg.jobs.calendars import to_datetime
 from taskreg.jobs.stores.encoding import pack_briefing
 from taskreg.jobs.stores.protocol import Cause, Failure
 from taskreg.jobs.stores.row import CANCELLED, FAILED, Row, new_row
-from taskreg.jobs.stores.tally import Tally, read_tallies
 from taskreg.jobs.stores.transaction import Transaction
+from taskreg.jobs.stores.votes import StoredVotes, read_votes
 
 _CODES: dict[str | None, ErrorCode] = {
     Cause.DEADLINE: ErrorCode.TIMED_OUT,
@@ -29,26 +29,26 @@ def follow_failures(transaction: Transaction) -> None:
     if not transaction.failures:
         return
     failures, transaction.failures = transaction.failures, []
-    tallies = read_tallies(transaction, [row for row, _ in failures if row.options.quorum is not None])
+    votes_by_job = read_votes(transaction, [row for row, _ in failures if row.options.quorum is not None])
     made: list[tuple[Row, Row]] = []
     for row, run in failures:
         if run is not row:
             run.id = f"{row.id}@{to_datetime(run.scheduled_for).isoformat().removesuffix('+00:00')}Z"
             made.append((row, run))
         if (handler := row.options.on_failure) is not None:
-            tally = tallies.get(row.id) or Tally(None)
-            made.append((row, _follow_up(transaction, run, "on_failure", handler, tally.responses, tally)))
+            votes = votes_by_job.get(row.id) or StoredVotes(None)
+            made.append((row, _follow_up(transaction, run, "on_failure", handler, votes.responses, votes)))
     _insert(transaction, made)
 
 
 def follow_late_answers(
-    transaction: Transaction, late: list[tuple[Row, str, bytes]], tallies: dict[str, Tally]
+    transaction: Transaction, late: list[tuple[Row, str, bytes]], votes_by_job: dict[str, StoredVotes]
 ) -> None:
     made = [
         (
             row,
             _follow_up(
-                transaction, row, f"on_late/{sender}", row.options.on_late or "", {sender: body}, tallies[row.id]
+                transaction, row, f"on_late/{sender}", row.options.on_late or "", {sender: body}, votes_by_job[row.id]
             ),
         )
         for row, sender, body in late
@@ -57,15 +57,15 @@ def follow_late_answers(
 
 
 def _follow_up(
-    transaction: Transaction, source: Row, suffix: str, handler: str, responses: dict[str, bytes], tally: Tally
+    transaction: Transaction, source: Row, suffix: str, handler: str, responses: dict[str, bytes], votes: StoredVotes
 ) -> Row:
     if source.state == CANCELLED:
         failure = Failure("the job was cancelled", ErrorCode.CANCELLED, source.id)
     else:
         failure = Failure(source.last_error or "", _CODES.get(source.cause, ErrorCode.FAILED), source.id)
-    silent = [member for member in tally.silent() if member not in responses]
+    silent = [member for member in votes.silent() if member not in responses]
     row = new_row(f"{source.id}/{suffix}", handler, source.options.for_follow_up())
-    row.put("briefing", pack_briefing(responses, tally.refused, silent, failure))
+    row.put("briefing", pack_briefing(responses, votes.refused, silent, failure))
     row.start(transaction.now)
     return row
 

@@ -18,7 +18,7 @@ from taskreg.jobs.stores.exchange import ABSENT_AFTER
 from taskreg.jobs.stores.protocol import Backlog, Cause, Order, Receipt, StoredJob, StoredScheduler, StoredWait
 from taskreg.jobs.stores.row import CANCELLED, ENDED, FAILED, NAMES, RUNNING, WIDTH, Row
 from taskreg.jobs.stores.schema import ADDED_IN_VERSION_2, CAUSE_IN_VERSION_1, NEVER, checked_version
-from taskreg.jobs.stores.tally import SELECT_ANSWERS, Tally, tallies_of
+from taskreg.jobs.stores.votes import SELECT_ANSWERS, StoredVotes, votes_of
 
 _ORDERS = {
     "registered": "ORDER BY seq",
@@ -103,12 +103,12 @@ class View:
                 parents[child].append(parent)
         waits = [row for row in rows if row.wait_state is not None]
         answers = connection.read(SELECT_ANSWERS, (connection.among([row.id for row in waits]),)) if waits else []
-        tallies = tallies_of(waits, answers)
-        self.uncounted += [job_id for job_id, tally in tallies.items() if tally.has_uncounted()]
+        votes_by_job = votes_of(waits, answers)
+        self.uncounted += [job_id for job_id, votes in votes_by_job.items() if votes.has_uncounted()]
         seen_at = _moment(self._now)
-        return [self._view(row, parents.get(row.id, []), tallies.get(row.id), seen_at) for row in rows]
+        return [self._view(row, parents.get(row.id, []), votes_by_job.get(row.id), seen_at) for row in rows]
 
-    def _view(self, row: Row, parents: list[str], tally: Tally | None, seen_at: datetime) -> StoredJob:
+    def _view(self, row: Row, parents: list[str], votes: StoredVotes | None, seen_at: datetime) -> StoredJob:
         created_at, after_ids, result, arguments, traceback = row.stored[WIDTH:]
         receipt = None
         if row.receipt_state is not None:
@@ -141,19 +141,19 @@ class View:
             cause=None if row.cause is None else Cause(row.cause),
             traceback=traceback,
             is_paused=row.paused_at is not None and row.state not in ENDED,
-            wait=None if tally is None else self._wait(row, tally),
+            wait=None if votes is None else self._wait(row, votes),
         )
 
-    def _wait(self, row: Row, tally: Tally) -> StoredWait:
+    def _wait(self, row: Row, votes: StoredVotes) -> StoredWait:
         is_open = row.is_waiting_for_votes()
         if row.state == FAILED and row.cause in (Cause.WAIT_REFUSED, Cause.WAIT_TIMED_OUT):
             text = row.last_error or ""
         else:
-            elapsed = (self._now if is_open else tally.last_answered_at) - (row.wait_from or 0)
-            text = tally.explain(max(elapsed, 0), ErrorCode.CANCELLED if row.state == CANCELLED else None)
-        bodies: list[dict[str, Any]] = [unpack_answers(each) for each in (tally.responses, tally.refused, tally.late)]
+            elapsed = (self._now if is_open else votes.last_answered_at) - (row.wait_from or 0)
+            text = votes.explain(max(elapsed, 0), ErrorCode.CANCELLED if row.state == CANCELLED else None)
+        bodies: list[dict[str, Any]] = [unpack_answers(each) for each in (votes.responses, votes.refused, votes.late)]
         until = _moment(row.wait_until()) if is_open else None
-        return StoredWait(bodies[0], bodies[1], bodies[2], tuple(tally.silent()), until, text)
+        return StoredWait(bodies[0], bodies[1], bodies[2], tuple(votes.silent()), until, text)
 
     def _urgency(self, row: Row) -> Urgency:
         if row.state in ENDED:

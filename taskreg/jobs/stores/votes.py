@@ -31,7 +31,7 @@ class StoredAnswer(NamedTuple):
     body: bytes
 
 
-class Tally:
+class StoredVotes:
     """`responses`, `refused` and the `late` yeses are dicts from sender to packed body. It may have no quorum."""
 
     def __init__(self, quorum: Quorum | None) -> None:
@@ -83,14 +83,14 @@ class Tally:
         return Briefing(unpack_answers(self.responses), unpack_answers(self.refused), self.silent(), None)
 
 
-def read_tallies(transaction: Transaction, rows: list[Row]) -> dict[str, Tally]:
+def read_votes(transaction: Transaction, rows: list[Row]) -> dict[str, StoredVotes]:
     found = transaction.read(SELECT_ANSWERS, transaction.among(row.id for row in rows)) if rows else []
-    return tallies_of(rows, found)
+    return votes_of(rows, found)
 
 
-def tallies_of(rows: Iterable[Row], found: list[tuple[object, ...]]) -> dict[str, Tally]:
-    tallies = {row.id: Tally(row.options.quorum) for row in rows}
+def votes_of(rows: Iterable[Row], found: list[tuple[object, ...]]) -> dict[str, StoredVotes]:
+    votes_by_job = {row.id: StoredVotes(row.options.quorum) for row in rows}
     for answer in sorted(map(StoredAnswer._make, found)):
-        if answer.sender and answer.job in tallies:
-            tallies[answer.job].add(answer, answer.status)
-    return tallies
+        if answer.sender and answer.job in votes_by_job:
+            votes_by_job[answer.job].add(answer, answer.status)
+    return votes_by_job

@@ -137,6 +137,18 @@ def test_the_last_of_a_burst_of_commits_is_announced_too(postgres):
         until(lambda total=total: total in seen)
 
 
+def test_many_threads_and_a_holder_share_a_few_sessions(postgres, monkeypatch):
+    monkeypatch.setattr("taskreg.jobs.databases.postgres_pool._STALL_SECONDS", PATIENCE)
+    database = with_table(postgres, postgres.url)
+
+    def backends(lease):
+        ask = lambda connection: connection.read("SELECT pg_backend_pid()")[0][0]  # noqa: E731
+        return {database.write(ask, lease=lease) for _ in range(100)}
+
+    with ThreadPoolExecutor(13) as threads:
+        assert len(set().union(*threads.map(backends, [600] + [None] * 12))) <= 5
+
+
 def test_calls_that_wait_for_a_locked_row_hold_up_no_other(postgres):
     database = with_table(postgres, postgres.url)
     psycopg = pytest.importorskip("psycopg")

@@ -222,9 +222,10 @@ class PostgresDatabase:
             # The driver's own exception may hold the password.
             raise self._failure(error) from None
         finally:
-            if not trips.is_clean:
+            is_reusable = trips.is_clean and not session.is_worn_out
+            if not is_reusable:
                 session.close()
-            self._pool.give_back(session if trips.is_clean else None)
+            self._pool.give_back(session if is_reusable else None, is_urgent=is_holder)
         if transaction.has_announced:
             self._watchers.wake()
         return result

@@ -1,8 +1,8 @@
 """The sessions that a process keeps open to PostgreSQL.
 
 A few are enough for any number of threads, since calls are short. But a call may wait long for a row that an
-application's open transaction has locked, and that must hold up no other: so when no session has come back for a
-while, one more is opened.
+application's open transaction has locked, and that must hold up no other: so when no call has ended for a while, one
+more is let in.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from collections.abc import Callable
 from taskreg.jobs.databases.postgres_session import PostgresSession
 
 POOL_SIZE = 4
-# How long the pool may be stalled before it grows.
 _STALL_SECONDS = 0.05
 
 
@@ -26,10 +25,13 @@ class Pool:
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._idle: list[PostgresSession] = []
+        # Each waits to acquire a lock of its own.
         self._waiting: deque[threading.Lock] = deque()
-        # Calls that have a session or wait for one, and how many have ended.
-        self._users = 0
-        self._returns = 0
+        # How many ordinary calls are under way, and how many may be.
+        self._calls = 0
+        self._limit = POOL_SIZE
+        # How often a waiter has been let in.
+        self._progress = 0
         self._process = os.getpid()
 
     def take(self, connect: Callable[[], PostgresSession], is_urgent: bool) -> tuple[PostgresSession, bool]:
@@ -37,37 +39,32 @@ class Pool:
         if self._process != os.getpid():
             # psycopg does not close a connection in a process that did not open it.
             self._reset()
-        with self._lock:
-            self._users += 1
-            turn = None
-            if not is_urgent and self._users > POOL_SIZE:
-                turn = threading.Lock()
-                turn.acquire()
-                self._waiting.append(turn)
+        if not is_urgent:
+            self._wait_for_turn()
         try:
-            if turn is not None:
-                self._wait(turn)
             with self._lock:
                 if self._idle:
                     return self._idle.pop(), True
             return connect(), False
         except BaseException:
-            self.give_back(None)
+            self.give_back(None, is_urgent)
             raise
 
-    def give_back(self, session: PostgresSession | None) -> None:
+    def give_back(self, session: PostgresSession | None, is_urgent: bool) -> None:
         """None stands for one that was closed."""
         with self._lock:
-            self._users -= 1
-            self._returns += 1
-            # One more than the pool's size stays open, for urgent calls.
-            if session is not None and len(self._idle) <= POOL_SIZE and not session.is_worn_out:
+            if not is_urgent:
+                self._calls -= 1
+                self._let_in()
+            if session is not None:
                 self._idle.append(session)
-                session = None
-            if self._waiting:
-                self._waiting.popleft().release()
-        if session is not None:
-            session.close()
+            if not self._calls:
+                self._limit = POOL_SIZE
+            # One more than the limit stays open, for urgent calls.
+            surplus = self._idle[: -self._limit - 1]
+            del self._idle[: len(surplus)]
+        for each in surplus:
+            each.close()
 
     def close_idle(self) -> None:
         if self._process != os.getpid():
@@ -79,18 +76,32 @@ class Pool:
 
     __del__ = close_idle
 
-    def _wait(self, turn: threading.Lock) -> None:
+    def _wait_for_turn(self) -> None:
+        with self._lock:
+            if self._calls < self._limit:
+                self._calls += 1
+                return
+            turn = threading.Lock()
+            turn.acquire()
+            self._waiting.append(turn)
+            progress = self._progress
         try:
-            while True:
-                returns = self._returns
-                if turn.acquire(timeout=_STALL_SECONDS):
-                    return
+            while not turn.acquire(timeout=_STALL_SECONDS):
                 with self._lock:
-                    if self._returns == returns and self._waiting and self._waiting[0] is turn:
-                        # It counts as a return, so that the pool grows by one at a time.
-                        self._returns += 1
-                        return
-        finally:
+                    if self._progress == progress and self._waiting:
+                        self._limit += 1
+                        self._let_in()
+                    progress = self._progress
+        except BaseException:
             with self._lock:
                 if turn in self._waiting:
                     self._waiting.remove(turn)
+                    raise
+            self.give_back(None, False)
+            raise
+
+    def _let_in(self) -> None:
+        if self._waiting and self._calls < self._limit:
+            self._calls += 1
+            self._progress += 1
+            self._waiting.popleft().release()

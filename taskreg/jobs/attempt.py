@@ -46,12 +46,6 @@ class Lease:
 
 @final
 class Attempt:
-    span: Span | None = None
-    # The job's handle, so that the last reference to it is not dropped under the lock.
-    keeps: object = None
-    _is_stopped: bool = False
-    _interrupt: Cancellable | None = None
-
     def __init__(
         self,
         job_id: Any,
@@ -71,6 +65,11 @@ class Attempt:
         self.options = options
         self.work = work
         self.lease = lease
+        self.span: Span | None = None
+        # The job's handle, so that the last reference to it is not dropped under the lock.
+        self.keeps: object = None
+        self._is_stopped = False
+        self._interrupt: Cancellable | None = None
 
     def is_stopped(self) -> bool:
         """Whether it should stop, in which case nothing that it returns counts."""

@@ -8,6 +8,11 @@ SOURCES := $(shell find taskreg -name '*.py') setup.py pyproject.toml
 BENCHMARKS ?= registry interfaces waits wire purgatory cluster overload jobs durable durable_quorums
 SEEDS ?= 10000
 
+# LOWEST=1 installs the lowest version of each dependency that pyproject.toml allows.
+ifdef LOWEST
+PIP += --constraint $(abspath $(VENV))/lowest.txt
+endif
+
 export TASKREG_PURE := $(if $(filter pure,$(BUILD)),1,0)
 
 .PHONY: demo test lint wheel bench report simulate full-scale soak fuzz bindings clean
@@ -63,6 +68,7 @@ clean:
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
+	sed -nE '/^\[project\]/,/^test =/s/.*"([a-z-]+)(\[[a-z]+\])?>=([0-9.]+)".*/\1==\3/p' pyproject.toml >$(VENV)/lowest.txt
 
 # setuptools would reuse what an earlier build left, deleted modules included.
 $(VENV)/installed: $(SOURCES) | $(VENV)/pyvenv.cfg

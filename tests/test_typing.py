@@ -28,6 +28,14 @@ async def fetch() -> bytes:
     return b""
 
 
+async def fetch_from(node: str) -> bytes:
+    return b""
+
+
+def submit_to(node: str) -> Future[int]:
+    return Future()
+
+
 async def main(node: Node, jobs: Scheduler) -> int:
     tasks = TaskRegistry(driver=VirtualClock())
     task = tasks.schedule_once([uuid4()], 3, lambda current, expected: current >= expected, on_response, on_completion)
@@ -37,8 +45,8 @@ async def main(node: Node, jobs: Scheduler) -> int:
     assert_type(tasks.schedule_retry(fetch, RetryPolicy()), Task[bytes])
     assert_type(await node.request(majority(["a", "b"]) & all_of(["c"]), "put").settled(), dict[Any, Any])
     assert_type(await node.request(majority(["a"]), "put"), list[Message])
-    assert_type(await tasks.gather(majority(["a"]), lambda name: fetch()), dict[Any, bytes])
-    assert_type(await tasks.gather(majority(["a"]), lambda name: Future[int]()), dict[Any, int])
+    assert_type(await tasks.gather(majority(["a"]), fetch_from), dict[Any, bytes])
+    assert_type(await tasks.gather(majority(["a"]), submit_to), dict[Any, int])
     assert_type(await tasks.watermark(majority(["a"])).reached(1), int)
     assert_type(tasks.snapshot()[0].time_left, float | None)
     bare: QuorumTask = tasks.schedule_quorum("x", majority(["a"]))

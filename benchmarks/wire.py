@@ -3,10 +3,13 @@
 import struct
 import timeit
 import uuid
+from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 
 import flatbuffers
 import msgpack
+import msgspec
 from harness import BUILD, heading, medians, row, run_sections
 
 from taskreg import fbs
@@ -144,6 +147,27 @@ def bodies():
         compare(f"unpack {name}", unpack, peer, "msgpack, unchecked", pack(body))
 
 
+@dataclass
+class Order:
+    number: int
+    customer: uuid.UUID
+    prices: list[Decimal]
+
+
+def typed_bodies():
+    heading("Typed bodies, against msgspec's own MessagePack, which has no limits and sends these types as text")
+    for name, count in [("a record of 3 prices", 3), ("a record of 1,000 prices", 1000)]:
+        order = Order(42, uuid.uuid4(), [Decimal(cents) / 100 for cents in range(990, 990 + count)])
+        frame, packed = Message(TID, body=order).encode(), msgspec.msgpack.encode(order)
+        ours, peer = (
+            lambda frame=frame: decode(frame).body_as(Order),
+            partial(msgspec.msgpack.decode, packed, type=Order),
+        )
+        assert ours() == peer() == order
+        compare(f"pack {name}", pack, msgspec.msgpack.encode, "msgspec", order)
+        compare(f"body_as, {name}", ours, peer, "msgspec")
+
+
 def streams():
     heading("Splitting a stream read in 64 KiB chunks, per frame")
     for name, size, count in [("small frames", 16, 10_000), ("frames of 1 MiB", 2**20, 4)]:
@@ -154,4 +178,4 @@ def streams():
 
 
 if __name__ == "__main__":
-    run_sections(messages, bodies, streams)
+    run_sections(messages, bodies, typed_bodies, streams)

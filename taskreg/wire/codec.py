@@ -10,7 +10,7 @@ import math
 import struct
 from typing import Final, final
 
-from librt.strings import BytesWriter, read_i32_le, read_u16_le, read_u32_le, read_u64_le, write_u32_le
+from librt.strings import BytesWriter, read_i32_le, read_i64_le, read_u16_le, read_u32_le, read_u64_le, write_u32_le
 from mypy_extensions import i64, mypyc_attr
 
 from taskreg.errors import ProtocolError
@@ -24,9 +24,8 @@ _PADDING: Final = [b"", b"\0\0\0", b"\0\0", b"\0"]  # to a multiple of 4, by len
 _TERMINATOR: Final = [b"\0\0\0\0", b"\0\0\0", b"\0\0", b"\0"]  # the same, but at least one NUL
 _BULK_SIZE: Final = 1024  # a payload past this size is copied once, not through the writer
 
-# A few names come again and again. One string for each saves making it, hashing it and keeping its copies.
-_names: Final[dict[bytes, str]] = {}
-_name_data: Final[dict[str, bytes]] = {}  # and the other way: its length, UTF-8 and terminator
+# A few names come again and again, so each is kept as it is written: its length, UTF-8 and terminator.
+_name_data: Final[dict[str, bytes]] = {}
 _MAX_NAMES: Final = 4096
 _MAX_NAME_SIZE: Final = 64
 
@@ -252,12 +251,6 @@ def _write_string(out: BytesWriter, utf8: bytes) -> None:
     out.write(_TERMINATOR[length & 3])
 
 
-def read_fields(data: bytes) -> tuple[bytes, int, int, str, str, bytes, int, str]:
-    """Verify a message and give its first eight fields, as `encode` takes them."""
-    found = locate_fields(data)
-    return found[0], found[1], found[2], found[3], found[4], data[found[5] : found[6]], found[7], found[8].traceparent
-
-
 def locate_fields(data: bytes) -> Fields:
     """Verify a message and give its fields. The payload is located, not copied."""
     # `i64` compiles to machine arithmetic, and `int()` is how a narrower type converts to it.
@@ -314,7 +307,7 @@ def locate_fields(data: bytes) -> Fields:
 
 def _read_headers(data: bytes, table: i64, vtable: i64, vtable_size: i64) -> Headers:
     at: i64 = int(read_u16_le(data, vtable + 18))
-    traceparent = _read_utf8(data, table + at).decode() if at else ""
+    traceparent = _read_string(data, table + at) if at else ""
     at = int(read_u16_le(data, vtable + 24)) if vtable_size > 24 else 0
     cluster = _read_name(data, table + at) if at else ""
     at = int(read_u16_le(data, vtable + 26)) if vtable_size > 26 else 0
@@ -324,7 +317,7 @@ def _read_headers(data: bytes, table: i64, vtable: i64, vtable_size: i64) -> Hea
         raise ProtocolError("malformed message: sent_us is misaligned")
     sent_us = int(read_u64_le(data, table + at)) if at else 0
     at = int(read_u16_le(data, vtable + 30)) if vtable_size > 30 else 0
-    tracestate = _read_utf8(data, table + at).decode() if at else ""
+    tracestate = _read_string(data, table + at) if at else ""
     return Headers(traceparent, tracestate, cluster, recipient, sent_us)
 
 
@@ -340,20 +333,45 @@ def _locate_vector(data: bytes, field: i64) -> tuple[i64, i64]:
     return start, start + length
 
 
-def _read_utf8(data: bytes, field: i64) -> bytes:
+def _read_string(data: bytes, field: i64) -> str:
     start, end = _locate_vector(data, field)
+    return _string_at(data, start, end)
+
+
+def _string_at(data: bytes, start: i64, end: i64) -> str:
     if data[end]:
         raise ProtocolError("malformed message: a string does not end in NUL")
-    return data[start:end]
+    return data[start:end].decode()
+
+
+@final
+@mypyc_attr(acyclic=True)
+class _SeenName:
+    """A string that was read, and three 8-byte words that cover its length, its bytes and its terminator."""
+
+    __slots__ = ("first", "last", "middle", "text")
+
+    def __init__(self, first: i64, middle: i64, last: i64, text: str) -> None:
+        self.first: Final = first
+        self.middle: Final = middle
+        self.last: Final = last
+        self.text: Final = text
+
+
+_SEEN_SLOTS: Final = 1021
+_seen_names: Final = [_SeenName(0, 0, 0, "")] * _SEEN_SLOTS
 
 
 def _read_name(data: bytes, field: i64) -> str:
-    utf8 = _read_utf8(data, field)
-    name = _names.get(utf8)
-    if name is None:
-        name = utf8.decode()
-        if len(utf8) <= _MAX_NAME_SIZE:
-            if len(_names) >= _MAX_NAMES:
-                _names.clear()
-            _names[utf8] = name
-    return name
+    """A string that is likely to come again. Knowing it in place saves making, hashing and keeping each copy."""
+    start, end = _locate_vector(data, field)
+    if not 0 < end - start <= 19:
+        return _string_at(data, start, end)
+    last = read_i64_le(data, end - 7)
+    # The terminator may be the frame's last byte, so a short name's first word must not reach past it.
+    first = read_i64_le(data, start - 4) if end - start > 3 else last
+    middle = read_i64_le(data, start + 4) if end - start > 11 else end - start
+    seen = _seen_names[last % _SEEN_SLOTS]
+    if seen.last != last or seen.first != first or seen.middle != middle:
+        seen = _seen_names[last % _SEEN_SLOTS] = _SeenName(first, middle, last, _string_at(data, start, end))
+    return seen.text

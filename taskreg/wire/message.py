@@ -300,7 +300,9 @@ class Message:
 
 def decode(data: object) -> Message:
     """Verify and read any bytes-like with no size prefix. ProtocolError if it is not a message."""
-    return Message(_FROM_FRAME, payload=data)
+    # These strings are not read. Left to their one default, they would all count references to it, each waiting
+    # for the last, which on Python 3.11 is a third of what decoding an ack costs.
+    return Message(_FROM_FRAME, payload=data, sender=1, action=2, traceparent=3, tracestate=4, cluster=5, recipient=6)
 
 
 def _id_bytes(value: object) -> bytes:

@@ -6,7 +6,11 @@ was made. msgpack does the packing. This module keeps it within those limits, an
 """
 
 import sys
+from collections import deque
 from collections.abc import Callable
+from datetime import datetime
+from functools import cache, partial
+from importlib import import_module
 from typing import Any, Final, final
 from uuid import UUID
 
@@ -38,9 +42,13 @@ _COPIED_SIZE: Final = 4096  # below this, a copy costs less than a view
 _LONG: Final = 64  # a container of this many items is measured once, however often a body holds it
 
 _ExtType: Final = msgpack.ExtType
+_Timestamp: Final = msgpack.Timestamp
 _Unpacker: Final = msgpack.Unpacker
 _unpackb: Final = msgpack.unpackb
 _UUID: Final[Any] = UUID
+_NATIVE: Final[Any] = (dict, list, tuple, str, bytes, int, float)
+# Loaded on demand, since `decimal` is slow to import.
+_values: Final[Callable[[], Any]] = cache(partial(import_module, "taskreg.wire.values"))
 
 
 @final
@@ -56,6 +64,7 @@ class _Meter:
         self._objects: i64 = 0
         self._least_size: i64 = 0
         self._is_plain = True
+        self._is_doubtful = False
         # By identity and depth: a long container, which is thereby kept alive, and its objects and size.
         self._measured: dict[int, tuple[object, int, int]] | None = None
 
@@ -67,11 +76,14 @@ class _Meter:
         self._objects = 0
         self._least_size = 0
         self._is_plain = True  # with only text keys and built-in types, measuring a body is check enough
+        self._is_doubtful = False  # whether only unpacking it can show that it unpacks
         self._measure(body, 0)
         payload = msgpack_pack(body)
         self._measured = None
-        if not self._is_plain and (found := scan(payload, 0, len(payload))):
-            _load(payload, 0, len(payload), found)  # a datetime may be out of range, or keys may collide
+        if not self._is_plain:
+            found = scan(payload, 0, len(payload))
+            if self._is_doubtful or found & MAY_COLLIDE:
+                _load(payload, 0, len(payload), found)
         return payload
 
     def _measure(self, value: Any, depth: i64) -> None:
@@ -89,6 +101,9 @@ class _Meter:
             self._is_plain = False
             if isinstance(value, _ExtType):
                 self._least_size += len(value.data)
+                self._is_doubtful = True
+            elif isinstance(value, _Timestamp) or (isinstance(value, datetime) and not 1 < value.year < 9999):
+                self._is_doubtful = True
             elif isinstance(value, (dict, list, tuple)):
                 self._measure_container(value, depth)
             elif isinstance(value, (str, bytes, bytearray, memoryview)):
@@ -131,30 +146,29 @@ class _Meter:
 
     def _convert(self, value: Any) -> object:
         """Called by msgpack for a value that it has no form for."""
-        if isinstance(value, _UUID):
-            return _ExtType(OWN_EXTENSION, value.bytes)
         if isinstance(value, (set, frozenset)):
             return self._convert_set(value)
-        from taskreg.wire.values import simplified  # on demand, since `decimal` is slow to import
-
-        simple = simplified(value)
-        if isinstance(simple, (UUID, set, frozenset)):  # the value of an enum
-            return self._convert(simple)
+        extension = _values().as_extension(value)
+        if extension is not None:
+            self._least_size += len(extension[1])
+            return extension
+        simple = _values().simplified(value)
+        if not (simple is None or isinstance(simple, _NATIVE) or isinstance(value, datetime)):
+            return self._convert(simple)  # such as an enum's value. msgpack asks only once.
         self._measure(simple, 0)
         return simple
 
     def _convert_set(self, value: Any) -> object:
-        from taskreg.wire.values import tagged
-
         if self._set_depth == MAX_SET_DEPTH:
             raise ValueError(f"its sets nest deeper than {MAX_SET_DEPTH} levels")
         members = list(value)
+        self._is_doubtful = True
         self._objects += len(members)
         self._measure(members, 0)
         # Sorted, so that equal sets give equal bytes in every process. A stored job is compared by them.
         packer = _Meter(self._set_depth + 1).new_packer()
         data = packer.pack_array_header(len(members)) + b"".join(sorted(map(packer.pack, members)))
-        return tagged(FROZENSET_TAG if isinstance(value, frozenset) else SET_TAG, data)
+        return _values().tagged(FROZENSET_TAG if isinstance(value, frozenset) else SET_TAG, data)
 
 
 @final
@@ -166,7 +180,10 @@ class _BodyPacker:
         self.msgpack_pack: Final[Callable[[object], bytes]] = self.meter.new_packer().pack
 
 
-_idle_packers: Final[list[_BodyPacker]] = []  # taking one out makes it the caller's, across threads and re-entry
+# Taking one out makes it the caller's, across threads and re-entry. A list would free its memory whenever it emptied.
+_idle_packers: Final[deque[_BodyPacker]] = deque()
+_take_packer: Final[Callable[[], _BodyPacker]] = _idle_packers.pop
+_keep_packer: Final[Callable[[_BodyPacker], None]] = _idle_packers.append
 
 
 def pack(body: object) -> bytes:
@@ -174,7 +191,7 @@ def pack(body: object) -> bytes:
     if body is None:
         return b""
     try:
-        packer = _idle_packers.pop()
+        packer = _take_packer()
     except IndexError:
         packer = _BodyPacker()
     try:
@@ -182,7 +199,7 @@ def pack(body: object) -> bytes:
     except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"cannot send this body: {error}") from None
     if len(payload) <= _KEPT_PACKER_SIZE:
-        _idle_packers.append(packer)
+        _keep_packer(packer)
     return payload
 
 
@@ -247,6 +264,4 @@ def _load_extension(code: int, data: bytes) -> object:
         # Members must be hashable, so here arrays are tuples.
         members = checked_members(list(_unpackb(content, use_list=False, timestamp=3, ext_hook=_load_extension)))
         return set(members) if tag == SET_TAG else frozenset(members)
-    from taskreg.wire.values import from_tagged
-
-    return from_tagged(tag, content)
+    return _values().from_tagged(tag, content)

@@ -31,9 +31,10 @@ _CONVERTED = (enum.Enum, tuple, set, frozenset, UUID, Decimal, date, time, timed
 def convert(value: object, kind: type[T]) -> T:
     """`value`, which is plain data, as a `kind`. ValueError, which names the field, if it does not fit."""
     try:
-        return _convert_with_pydantic(kind, value) if _is_pydantic(kind) else _convert_with_msgspec(kind, value)
+        made: T = (_convert_with_pydantic if _is_pydantic(kind) else _convert_with_msgspec)(kind, value)
     except ValueError as error:
         raise ValueError(f"not a valid {_name(kind)}: {plain(error, 500)}") from None
+    return made
 
 
 def _convert_with_msgspec(kind: type[T], value: object) -> T:
@@ -56,16 +57,23 @@ def _convert_unknown(kind: type[Any], value: object) -> object:
     return _convert_with_pydantic(kind, value) if _is_pydantic(kind) else value
 
 
-def _convert_with_pydantic(kind: type[T], value: object) -> T:
+def _convert_with_pydantic(kind: Any, value: object) -> Any:
     import pydantic
 
     try:
         # Not strict, since a tuple has become a list on its way, and an enum its value.
-        return pydantic.TypeAdapter(kind).validate_python(value, strict=False, by_name=True)
+        return _validator(kind)(value, strict=False, by_name=True)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, [kind.__name__, *first["loc"]]))
         raise ValueError(f"{first['msg']} - at `{field}`") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _validator(kind: type) -> Callable[..., Any]:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter[Any](kind).validate_python
 
 
 def _name(kind: object) -> str:

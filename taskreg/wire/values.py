@@ -1,3 +1,4 @@
+# Compiled by mypyc.
 """The types that a body may hold beyond MessagePack's own.
 
 Decimals, dates, times and durations get a tag, and come back as they went. Enums and records go as the plain
@@ -11,59 +12,70 @@ import struct
 import sys
 from datetime import date, datetime, time, timedelta
 from decimal import Context, Decimal, InvalidOperation
-from typing import Any
+from typing import Any, Final
 from uuid import UUID
 
 from msgpack import ExtType
 
 from taskreg.wire.scan import OWN_EXTENSION
 
-_DECIMAL_TAG, _DATE_TAG, _TIME_TAG, _DURATION_TAG = 3, 4, 5, 6
-_DURATION = struct.Struct(">iII")  # days, seconds, microseconds
-_STRICT = Context(traps=[InvalidOperation], capitals=1)  # whatever the program has made of its own context
-_BUILT_IN = (type(None), int, float, str, bytes, list, tuple, dict, set, frozenset, UUID)
-_SENT_AS_THEY_ARE = (bytes, bytearray, memoryview, datetime, date, time, timedelta, UUID, Decimal)
+_DECIMAL_TAG: Final = 3
+_DATE_TAG: Final = 4
+_TIME_TAG: Final = 5
+_DURATION_TAG: Final = 6
+_DURATION: Final = struct.Struct(">iII")  # days, seconds, microseconds
+_STRICT: Final = Context(traps=[InvalidOperation], capitals=1)  # whatever the program has made of its own context
+_SENT_AS_THEY_ARE: Final[object] = (bytes, bytearray, memoryview, datetime, date, time, timedelta, UUID, Decimal)
 
 
 def tagged(tag: int, content: bytes) -> ExtType:
     """An extension value of ours, which is never 16 bytes long: that is a UUID."""
-    return ExtType(OWN_EXTENSION, bytes([0, tag] if len(content) == 15 else [tag]) + content)
+    return own_extension((b"\0%c%b" if len(content) == 15 else b"%c%b") % (tag, content))
+
+
+def own_extension(data: bytes) -> ExtType:
+    return tuple.__new__(ExtType, (OWN_EXTENSION, data))  # its constructor's checks cost more than all the rest
+
+
+def as_extension(value: object) -> ExtType | None:
+    """`value` as an extension value, if it is one of the scalars that have that form."""
+    if isinstance(value, UUID):
+        return own_extension(value.bytes)
+    if isinstance(value, Decimal):
+        return tagged(_DECIMAL_TAG, _STRICT.to_sci_string(value).encode())
+    if isinstance(value, date) and not isinstance(value, datetime):
+        return tagged(_DATE_TAG, date.isoformat(value).encode())
+    if isinstance(value, time):
+        if value.tzinfo is not None and value.utcoffset() is None:
+            raise ValueError(f"the time {value} is in {value.tzinfo}, whose offset depends on the date")
+        return tagged(_TIME_TAG, time.isoformat(value).encode())
+    if isinstance(value, timedelta):
+        return tagged(_DURATION_TAG, _DURATION.pack(value.days, value.seconds, value.microseconds))
+    return None
 
 
 def simplified(value: Any) -> object:
-    """`value` in a form that is nearer to MessagePack. TypeError or ValueError if it has none."""
-    match value:
-        case enum.Enum():
-            return value.value if isinstance(value.value, _BUILT_IN) else simplified(value.value)
-        case int():
-            raise ValueError("an integer is outside -2**63 to 2**64 - 1")
-        case datetime():
-            if value.utcoffset() is None:
-                raise ValueError(f"the datetime {value} has no time zone")
-            return datetime.combine(value.date(), value.timetz())  # msgpack takes no subclass
-        case Decimal():
-            return tagged(_DECIMAL_TAG, _STRICT.to_sci_string(value).encode())
-        case date():
-            return tagged(_DATE_TAG, date.isoformat(value).encode())
-        case time():
-            if value.tzinfo is not None and value.utcoffset() is None:
-                raise ValueError(f"the time {value} is in {value.tzinfo}, whose offset depends on the date")
-            return tagged(_TIME_TAG, time.isoformat(value).encode())
-        case timedelta():
-            return tagged(_DURATION_TAG, _DURATION.pack(value.days, value.seconds, value.microseconds))
+    """The plainer value that is sent in place of this one. TypeError or ValueError if there is none."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, int):
+        raise ValueError("an integer is outside -2**63 to 2**64 - 1")
+    if isinstance(value, datetime):
+        if value.utcoffset() is None:
+            raise ValueError(f"the datetime {value} has no time zone")
+        return datetime.combine(value.date(), value.timetz())  # msgpack takes no subclass
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
     if is_pydantic_model(kind):
-        dumped = value.model_dump(by_alias=False, round_trip=True)  # a root model's may be any value
-        return dumped if isinstance(dumped, _BUILT_IN) else simplified(dumped)
+        return value.model_dump(by_alias=False, round_trip=True)
     if is_struct(kind):
         return sys.modules["msgspec"].to_builtins(value, builtin_types=_SENT_AS_THEY_ARE, enc_hook=simplified)
     raise TypeError(f"cannot send this body: MessagePack has no form for type {kind.__name__}")
 
 
 def from_tagged(tag: int, content: bytes) -> object:
-    """The value that `simplified` gave this tag and content. ValueError if there is none."""
+    """The value that `as_extension` gave this tag and content. ValueError if there is none."""
     try:
         if tag == _DECIMAL_TAG:
             return Decimal(content.decode("ascii"), _STRICT)
@@ -81,9 +93,9 @@ def from_tagged(tag: int, content: bytes) -> object:
 # A class of either library exists only once the program has imported it, so taskreg never has to.
 
 
-def is_pydantic_model(kind: type) -> bool:
+def is_pydantic_model(kind: Any) -> bool:
     return issubclass(kind, getattr(sys.modules.get("pydantic"), "BaseModel", ()))
 
 
-def is_struct(kind: type) -> bool:
+def is_struct(kind: Any) -> bool:
     return issubclass(kind, getattr(sys.modules.get("msgspec"), "Struct", ()))

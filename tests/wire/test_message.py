@@ -253,6 +253,15 @@ def test_a_body_ends_where_its_payload_does(size):
         _ = decode(Message(TID, payload=whole.payload[:-1]).encode() + bytes(4)).body
 
 
+def test_names_that_differ_in_one_place_are_never_confused():
+    names = ["a" * size for size in range(24)] + ["\0" * size for size in range(1, 24)]
+    names += [name[:at] + "b" + name[at + 1 :] for name in names for at in range(len(name))]
+    for name in names * 2:
+        frame = encode(TID.bytes, sender=name)
+        unpadded = frame[: 60 + len(name) + 1]
+        assert decode(frame).sender == decode(unpadded).sender == name
+
+
 def test_ever_new_names_are_not_kept():
     before = sys.getallocatedblocks()
     for number in range(20_000):

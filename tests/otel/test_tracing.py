@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import subprocess
 import sys
 from contextlib import ExitStack, asynccontextmanager
@@ -180,12 +179,11 @@ def test_every_kind_of_handler_runs_under_its_span_and_its_end_is_recorded(traci
             await untraced.call("server", "refuse")
 
     network.run(main())
-    paths = [re.sub("wait [^>]*>", "wait >", path) for path in tracing.paths() if path.endswith(("note", "refuse"))]
-    assert paths == [
+    assert [path for path in tracing.paths() if path.endswith(("note", "refuse"))] == [
         "handler plain > note",
         "handler refuse",
-        "wait > handler nested > wait > handler plain > note",
-        "wait > handler threaded > note",
+        "wait request nested > handler nested > wait request plain > handler plain > note",
+        "wait request threaded > handler threaded > note",
     ]
     [refused] = tracing.named("handler refuse")
     assert (refused.kind, refused.attributes["error.type"]) == (SpanKind.SERVER, "Refuse")
@@ -223,6 +221,7 @@ def test_each_attempt_of_a_job_is_a_span_under_whoever_submitted_it(tracing):
     asyncio.run(main())
     first, second = sorted(tracing.named("job"), key=lambda span: span.start_time)
     assert (first.attributes["error.type"], first.events[0].name, second.status.is_ok) == ("OSError", "exception", True)
+    assert (first.attributes["taskreg.job.attempt"], second.attributes["taskreg.job.attempt"]) == (1, 2)
     assert tracing.paths() == ["caller", *[f"caller > {first.name}"] * 2, *[f"caller > {first.name} > note"] * 2]
 
 

@@ -15,7 +15,7 @@ from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from inspect import iscoroutinefunction
-from typing import Self, TypeVar, cast
+from typing import Self, TypeVar
 from uuid import UUID
 
 from taskreg import QuorumTask, Task
@@ -176,7 +176,7 @@ class Node:
             quorum, False, action, body, payload, bodies, tid, traceparent, tracestate,
             retry, hedge, accept, on_answer, on_completion, timeout,
         )  # fmt: skip
-        return cast("QuorumTask[list[Message]]", task)
+        return task  # type: ignore[return-value]
 
     def call(
         self,
@@ -200,11 +200,11 @@ class Node:
             peer, True, action, body, payload, None, tid, traceparent, tracestate,
             retry, hedge, accept, on_answer, on_completion, timeout,
         )  # fmt: skip
-        return cast("Task[Message]", task)
+        return task  # type: ignore[return-value]
 
     def ping(self, peer: str, timeout: Duration = 1.0) -> Task[float]:
         """Ask whether `peer` is there. The task gives the round trip in seconds, without the time to connect."""
-        return cast("Task[float]", self._client().ping(peer, timeout))
+        return self._client().ping(peer, timeout)  # type: ignore[return-value]
 
     def _client(self) -> Client:
         session = self._session
@@ -277,8 +277,8 @@ class Node:
     def __enter__(self) -> Self:
         """Run on a loop thread of its own, until the last open block is left."""
         with self._thread_lock:
-            if not self._blocks:
-                self._start_thread(serves=True)
+            if self._thread is None:
+                self._start_thread(serves=not self._blocks)
             self._blocks += 1
         return self
 

@@ -10,13 +10,15 @@ from prometheus_client.utils import floatToGoString
 
 from taskreg.cluster import Node
 
-_OUTCOMES = ("ok", "refused", "failed", "overloaded", "unknown_action", "replayed", "expired")
+_OUTCOMES = ("ok", "refused", "failed", "overloaded", "unknown_action", "replayed", "expired", "misaddressed")
 # The field of the statistics, and the kind, name and help of its metric.
 _OF_NODES = (
     ("overdue", CounterMetricFamily, "overdue_handlers", "Handlers that outlived their caller's time."),
     ("malformed", CounterMetricFamily, "malformed", "Connections and broker messages rejected as junk."),
     ("running", GaugeMetricFamily, "running_handlers", "Handlers now running."),
     ("replay_bytes", GaugeMetricFamily, "replay_bytes", "The size of the replay cache."),
+    ("request_bytes", GaugeMetricFamily, "request_bytes", "The requests that unfinished handlers hold."),
+    ("buffer_bytes", GaugeMetricFamily, "buffer_bytes", "Frames arriving, requests waiting and replies unwritten."),
 )
 _OF_PEERS = (
     ("up", GaugeMetricFamily, "up", "Whether the peer can be reached."),

@@ -119,7 +119,9 @@ def test_a_failure_is_logged_where_it_happens_and_is_not_sent(rig, caplog):
 
         b.handler("unsendable")(lambda request: object())
         for action, status in (("raises", Status.FAILED), ("unsendable", Status.FAILED), ("?", Status.UNKNOWN_ACTION)):
-            reply = (await failure(a.call("b", action))).task.refused["b"]
+            error = await failure(a.call("b", action))
+            reply = error.task.refused["b"]
+            assert error.code is ErrorCode.REFUSED
             assert reply.status is status and b"secret" not in reply.encode()
         assert "Traceback" in caplog.text and "a secret" in caplog.text
         assert (b.stats().failed, b.stats().unknown_action) == (2, 1)

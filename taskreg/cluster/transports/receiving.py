@@ -12,7 +12,7 @@ import asyncio
 from taskreg.errors import ProtocolError
 from taskreg.wire.framing import FrameReader
 
-_SHARED_SIZE = 256 * 1024
+_SHARED_SIZE = 64 * 1024
 _LARGE_FRAME = 32 * 1024
 _PREFIX = 4
 

@@ -17,8 +17,8 @@ from taskreg.cluster.transports.receiving import FrameReceiver, ReadBuffers
 from taskreg.cluster.transports.tls import proved_names
 from taskreg.errors import ProtocolError
 
-# What one connection may hold without asking: of a frame, of waiting requests, and of unwritten replies.
-_ALLOWANCE = 256 * 1024
+# A connection is not read while it has more than this in waiting requests, or in unwritten replies.
+_ALLOWANCE = 128 * 1024
 
 
 class AcceptedConnections:
@@ -52,6 +52,8 @@ class AcceptedConnections:
 
     def share_room(self) -> None:
         """Smallest first, so that a crowd of huge frames cannot hold up the ordinary ones."""
+        if not self._wanting:
+            return
         for connection in sorted(self._wanting, key=self._wanting.__getitem__):
             if not self.session.server.buffers.fits_large(self._wanting[connection]):
                 return
@@ -115,10 +117,11 @@ class Accepted(FrameReceiver):
                 self._steer()
 
     def _large_frame_begins(self, size: int) -> None:
-        if size > _ALLOWANCE:
+        if self._server.buffers.fits_large(size):
+            self.take_room(size)
+        else:
             self._wants_room = True
             self._connections.want_room(self, size)
-            self._connections.share_room()
             self._steer()
 
     def take_room(self, size: int) -> None:

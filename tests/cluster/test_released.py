@@ -2,21 +2,18 @@
 
 import asyncio
 import contextlib
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 
+import programs
 import pytest
 from cluster.rigs import failure
-from programs import ROOT
 
 from taskreg import all_of
 from taskreg.cluster import Node
 
-RELEASE = "659c614"
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 # Both nodes run this, each on its own taskreg: the same handlers, and the same questions for the other.
 PROGRAM = f'''
@@ -105,14 +102,8 @@ def expected(caller):
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     """A folder with the released source."""
-    try:
-        archive = subprocess.run(["git", "archive", RELEASE, "taskreg"], cwd=ROOT, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"needs git and the history back to release 0.1, commit {RELEASE}")
     folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
-        source.extraction_filter = getattr(tarfile, "data_filter", None)
-        source.extractall(folder)
+    programs.released(folder, "taskreg")
     (folder / "old_node.py").write_text(PROGRAM)
     return folder
 

@@ -162,3 +162,14 @@ def test_runs_that_come_due_while_a_scheduler_is_there_are_not_skipped(sqlite):
         thaw.set()
         handles[-1].result(8 * PATIENCE)
         until(lambda: jobs.store.counts()[JobState.SUCCEEDED] == count + 1)
+
+
+def test_a_durable_job_can_be_awaited_under_trio(sqlite):
+    trio = pytest.importorskip("trio")
+
+    async def main():
+        return await jobs.schedule_durable("job", "work", args=(-7,))
+
+    with sqlite.scheduler() as jobs:
+        jobs.handler("work")(abs)
+        assert trio.run(main) == 7

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import threading
 import uuid
 
@@ -168,6 +169,30 @@ def test_a_resend_that_is_read_after_the_node_was_stopped_does_not_run_again(sta
         await asyncio.sleep(0.1)
         fed.deliver(second, process="a new connection")
         assert len(starts) == 1 and fed.statuses() == [Status.OK] * 2
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_request_is_answered_whatever_mix_of_handlers_and_callers_waits(seed):
+    chance = random.Random(seed)
+
+    @hand_fed()
+    async def scenario(fed):
+        taking(fed, 0.002)
+        fed.node.handler("at once")(lambda request: None)
+
+        @fed.node.handler("soon")
+        async def soon(request):
+            await asyncio.sleep(chance.choice([0, 0.01]))
+
+        sent = 0
+        for _ in range(30):
+            action, count = chance.choice([("work", 4), ("at once", 1), ("soon", 3), ("soon", 120)])
+            fed.deliver(*[fed.frame(action, 60) for _ in range(count)], process=chance.choice("xyz"))
+            sent += count
+            for _ in range(chance.randrange(3)):
+                await asyncio.sleep(0)
+        await asyncio.sleep(5)
+        assert fed.statuses() == [Status.OK] * sent
 
 
 def test_callers_take_turns_and_what_waits_is_bounded():

@@ -1,7 +1,8 @@
 """One bound on what a node buffers for all its callers: `Limits.buffer_bytes`.
 
-Large frames that are still arriving and large replies that are unwritten may take three quarters of it. The rest is
-kept for requests that wait their turn, so that stalled callers cannot make a node refuse the healthy.
+Large frames that are still arriving and large replies that are unwritten may take seven eighths of it, and the very
+large only three quarters. The rest is kept for requests that wait their turn. So stalled callers cannot make a node
+refuse the healthy.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ class Buffers:
 
     def fits_large(self, size: int) -> bool:
         """One always fits an empty buffer, so that nothing which the frame limit allows waits for ever."""
-        return not self._counts.buffer_bytes or self.free() - size >= self._limit // 4
+        kept_free = self._limit // 4 if size > self._limit // 64 else self._limit // 8
+        return not self._counts.buffer_bytes or self.free() - size >= kept_free
 
     def close(self) -> None:
         """The counts pass to the node's next run, so connections that are still closing must leave them alone."""

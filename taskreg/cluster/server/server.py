@@ -130,7 +130,8 @@ class Server:
     def resume(self, caller: Caller) -> None:
         """A congested caller reads its replies again, or has gone."""
         caller.set_congested(False)
-        self._queue_turn(caller)
+        self._await_turn(caller)
+        self._plan_turn()
 
     def note_backlog(self) -> None:
         """Requests are waiting in a queue of the transport's own, so their delay is not the path's usual one."""
@@ -175,28 +176,36 @@ class Server:
             return
         caller.push(batch)
         self.buffers.change(batch.size)
-        self._queue_turn(caller)
+        self._await_turn(caller)
+        self._plan_turn()
 
-    def _queue_turn(self, caller: Caller) -> None:
+    def _await_turn(self, caller: Caller) -> None:
         if caller.queued_bytes and not caller.is_congested:
             self._waiting[caller] = None
-        if self._waiting and not self._is_turn_due:
+
+    def _plan_turn(self) -> None:
+        if self._waiting and not self._is_turn_due and not self._is_closed:
             self._is_turn_due = True
             self._loop.call_soon(self._take_turn, context=self._context)
 
     def _take_turn(self) -> None:
-        self._is_turn_due = False
         self._slice_left = _SLICE_NS
-        while self._waiting and self._slice_left > 0 and not self.runner.is_turn_full() and not self._is_closed:
-            caller = self._waiting.popitem(last=False)[0]
-            batch = caller.first()
-            try:
-                self._serve_batch(batch, "")
-            finally:
-                if batch.is_done():
-                    self.buffers.change(-batch.size)
-                    caller.pop()
-                self._queue_turn(caller)
+        try:
+            while self._waiting and self._slice_left > 0 and not self.runner.is_turn_full() and not self._is_closed:
+                self._serve_first(self._waiting.popitem(last=False)[0])
+        finally:
+            self._is_turn_due = False
+            self._plan_turn()
+
+    def _serve_first(self, caller: Caller) -> None:
+        batch = caller.first()
+        try:
+            self._serve_batch(batch, "")
+        finally:
+            if batch.is_done():
+                self.buffers.change(-batch.size)
+                caller.pop()
+            self._await_turn(caller)
 
     def _serve_batch(self, batch: Batch, refusal: str) -> None:
         """Serve what the slice has time for; or, with a `refusal`, all of it without starting anything."""

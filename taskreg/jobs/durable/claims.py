@@ -28,6 +28,8 @@ from taskreg.jobs.stores.protocol import Action, Capacity, Change, Claim, Holder
 
 # A claim's number is below that of every job in memory: among equals, it has waited longer.
 _FIRST_NUMBER: Final = -(2**60)
+# A large pool is filled in two halves of at least this size, so that one runs while the store finds the other.
+_FULL_EXCHANGE: Final = 50
 _ENDINGS: Final = {str(state): state for state in ENDINGS}
 _report: Final[Any] = Report
 _read_options: Final[Any] = read_options
@@ -36,6 +38,7 @@ _read_options: Final[Any] = read_options
 @final
 class Claims:
     is_leaving: bool = False
+    _has_held_back: bool = False
 
     def __init__(
         self,
@@ -68,6 +71,10 @@ class Claims:
     def leave(self) -> None:
         """Claim no more, even if the scheduler is entered again."""
         self.is_leaving = True
+
+    def has_free_workers(self) -> bool:
+        """Whether the last exchange asked for fewer jobs than it could have."""
+        return self._has_held_back and not self.is_leaving
 
     def oldest_lease(self) -> float | None:
         """When the lease that will end first was asked for."""
@@ -158,6 +165,9 @@ class Claims:
                 ours += 1
                 takes_suspect = takes_suspect and not claim.claim.is_suspect
         is_mixed = engine.busy + ready.size > ours
+        most = max(_FULL_EXCHANGE, (engine.workers + 1) // 2)
+        self._has_held_back = workers > most
+        workers = min(workers, most)
         return Capacity(
             self._handlers, workers, free, ready.limits, ready.by_deadline, is_mixed, takes_suspect, self._shared
         )

@@ -26,6 +26,9 @@ LOOK_SECONDS = 2.0
 _PAUSE_SECONDS = 0.01
 # How long an outcome waits for others, and for new jobs, to share their commit.
 _GATHER_SECONDS = 0.001
+# While writes keep coming and workers are spare, an exchange is followed by a rest this many times as long. Fewer
+# exchanges then do more each, and leave the store to the writers.
+_REST_SHARE = 2
 # The least time between asking whether the running jobs were cancelled, which costs as many rows as there are.
 _CHECK_SECONDS = 0.05
 # Handlers are often registered just after entering, so a job without one is not reported at once.
@@ -52,7 +55,7 @@ class Runner:
         # How many exchanges in a row have claimed a job for every free worker.
         self._full_exchanges = 0
         self._began = self._present_since = self._heard_at = time.monotonic()
-        self._next_check = self._next_check_in = self._next_sample = 0.0
+        self._rest_until = self._next_check = self._next_check_in = self._next_sample = 0.0
         self._backlog: tuple[int, float | None, float] | None = None
         self._has_left = threading.Event()
         self._timers = TaskRegistry(driver=ThreadDriver())
@@ -115,7 +118,7 @@ class Runner:
             if claims.news and earliest < latest:
                 if len(claims.news) == len(claims.held) and (self._full_exchanges > 1 or claims.poller.has_waiters()):
                     return
-                end = min(end, now + _GATHER_SECONDS)
+                end = min(end, max(now + _GATHER_SECONDS, self._rest_until))
             if now >= end:
                 return
             self._wakeup.wait(end - now)
@@ -145,7 +148,7 @@ class Runner:
         if claims.held and self._watchdog.done():
             self._check_leases()
 
-        now = time.monotonic()
+        began, now = now, time.monotonic()
         latest = min(now + self._look, self._next_check_in)
         if reply.next_wake is not None:
             latest = min(latest, now + (reply.next_wake - reply.now) / 1e6)
@@ -158,7 +161,12 @@ class Runner:
         if reply.deferred:
             latest = max(min(latest, now + 2 * _PAUSE_SECONDS), now + _GATHER_SECONDS)
             return latest, latest
-        return now + (_GATHER_SECONDS if reply.claims else 0 if reply.changes else _PAUSE_SECONDS), latest
+        if is_full and claims.has_free_workers():
+            return now, now
+        if self._is_notified and not is_full and not claims.poller.has_waiters():
+            self._rest_until = now + min(_REST_SHARE * (now - began), _PAUSE_SECONDS)
+        pause = _GATHER_SECONDS if reply.claims else 0 if reply.changes else _PAUSE_SECONDS
+        return max(now + pause, self._rest_until), latest
 
     def _presence(self, now: float, is_leaving: bool) -> Presence:
         if is_leaving:

@@ -61,11 +61,16 @@ _EXPIRE = "DELETE FROM taskreg_answers WHERE " + _UNLESS_LOCKED.format(f"wake_at
 _DROP = "DELETE FROM taskreg_answers WHERE " + _UNLESS_LOCKED.format("seq {among_ints} AND wake_at > 0")
 
 
-def insert(connection: Connection, answer: Answer, is_last: bool) -> bool:
-    """False for a repeat, and for a sender who is not a member of a stored job's quorum."""
-    values = (answer.id, answer.sender, int(answer.ok), answer.body, answer.id, write_voters([answer.sender]))
+def insert(connection: Connection, answer: Answer, is_alone: bool) -> bool:
+    """False for a repeat, and for a sender who is not a member of a stored job's quorum.
+
+    One that `is_alone` in a transaction of taskreg's own goes with the commit, and this process has to count it.
+    """
+    values = (answer.id, answer.sender, int(answer.ok), answer.body, answer.id, write_voters((answer.sender,)))
+    if is_alone and not connection.is_joined:
+        return connection.finish(_INSERT, values) == 1
     connection.announce()
-    return (connection.finish if is_last else connection.write)(_INSERT, values) == 1
+    return connection.write(_INSERT, values) == 1
 
 
 def count_due(transaction: Transaction) -> None:

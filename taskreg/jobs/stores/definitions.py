@@ -37,6 +37,8 @@ from taskreg.jobs.stores.row import (
 from taskreg.jobs.stores.schema import NEVER, VERSION
 from taskreg.jobs.stores.transaction import PRESENT, Transaction
 
+# Schedulers look at the store every few seconds anyway, so they are woken only for a wait that may end sooner.
+_SHORT_WAIT: Final = 10_000_000
 _EXISTING: Final = f"SELECT {COLUMNS}, arguments, after_ids {PRESENT} ORDER BY id " + "{lock}"
 _REMEMBERED: Final = "SELECT id, state, digest FROM taskreg_remembered WHERE id {among}"
 
@@ -65,16 +67,18 @@ def needs_no_planning(job: Definition) -> bool:
 
 
 def insert_alone(connection: Connection, job: Definition) -> bool:
-    """Store a new job that `needs_no_planning` in one statement, with the commit. False if its ID is known."""
+    """Store a new job that `needs_no_planning` in one statement. False if its ID is known."""
     options = read_options(job.options)
     values = [
         job.id, job.handler, job.options, options.job.priority, open_lane(job.handler, False), job.arguments, job.trace,
         int(job.is_id_made),
     ]  # fmt: skip
-    connection.announce()
+    if options.voters is None or options.wait_timeout < _SHORT_WAIT:
+        connection.announce()
+    write: Any = connection.write if connection.is_joined else connection.finish
     if options.voters is None:
-        return connection.finish(_INSERT_QUEUED, [*values, job.id]) == 1
-    return connection.finish(_INSERT_WAITING, [*values, options.voters, job.id, job.id]) == 1
+        return bool(write(_INSERT_QUEUED, [*values, job.id]))
+    return bool(write(_INSERT_WAITING, [*values, options.voters, job.id, job.id]))
 
 
 class Declaration:

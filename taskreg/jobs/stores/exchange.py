@@ -37,11 +37,16 @@ _CHECK_OUT: Final = (
 
 
 def settle(transaction: Transaction) -> bool:
-    """Act on all that the transaction has noted, as each that writes must at its end. True if it left work undone."""
+    """Act on all that the transaction has noted. True if it left work undone."""
     follow_ups.follow_failures(transaction)
-    has_more = dependencies.settle(transaction)
+    return dependencies.settle(transaction)
+
+
+def complete(transaction: Transaction) -> bool:
+    """The last step of every transaction that writes. True if it left work undone."""
+    has_more = settle(transaction)
     transaction.flush()
-    if transaction.has_news:
+    if transaction.concerns_others():
         transaction.connection.announce()
     return has_more
 
@@ -79,7 +84,7 @@ class Exchange:
             settle(transaction)
         if self._claims:
             claiming = Claiming(transaction, self._holder, self._capacity, reply)
-            is_stale = transaction.has_news
+            is_stale = transaction.concerns_others()
             claiming.claim(transaction.read(heads_query(self._capacity)[0]) if is_stale else transaction.first_reads[0])
             if self._capacity.is_shared:
                 reply.contenders = claiming.contenders()
@@ -87,7 +92,7 @@ class Exchange:
             self._check_in(transaction)
         # The notices that are left are for the next exchange.
         transaction.has_notices = False
-        settle(transaction)
+        complete(transaction)
         reply.next_wake = transaction.first_wake
         return reply
 

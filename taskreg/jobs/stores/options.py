@@ -7,7 +7,7 @@ with many others, and each text is parsed once.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, timedelta, timezone, tzinfo
 from functools import lru_cache
 from typing import Any
@@ -219,6 +219,7 @@ def _unordered(data: object) -> str:
     return to_json(sorted(map(_unordered, data)) if isinstance(data, list) else data)
 
 
-def write_voters(names: Iterable[str]) -> str:
+@lru_cache(maxsize=1024)
+def write_voters(names: tuple[str, ...]) -> str:
     """A line for each. The text for one name is part of the text for several just if it is among them."""
     return "\n" + "".join(f"{to_json(name)}\n" for name in names)

@@ -117,10 +117,11 @@ class Row:
             self.unwritten = {}
         self.unwritten[column] = value
 
-    def is_news(self) -> bool:
-        """Whether another scheduler may now have something to do."""
-        if self.state != RUNNING and self.state not in ENDED:
-            return True
+    def is_pending(self) -> bool:
+        """Whether it has yet to be claimed."""
+        return self.state != RUNNING and self.state not in ENDED
+
+    def has_freed_something(self) -> bool:
         return self.holds is None and self.stored[_HOLDS] is not None
 
     # Its definition and its time.

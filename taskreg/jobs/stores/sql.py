@@ -16,7 +16,7 @@ from taskreg.jobs.errors import JobNotFound, StoreCorrupt, StoreUnavailable
 from taskreg.jobs.states import JobState
 from taskreg.jobs.stores import answers, definitions, editing, schema
 from taskreg.jobs.stores.encoding import is_storable
-from taskreg.jobs.stores.exchange import Exchange, settle
+from taskreg.jobs.stores.exchange import Exchange, complete
 from taskreg.jobs.stores.protocol import (
     ABSENT,
     KEEP_RECEIPTS,
@@ -48,7 +48,7 @@ class SqlStore:
         self._keep_receipts = nanoseconds(keep_receipts, "keep_receipts") // 1000
         self._is_up_to_date = False
         # While a scheduler of this process watches the store, its exchanges count the answers.
-        self._watchers: list[object] = []
+        self._watchers: list[Callable[[], None]] = []
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -72,6 +72,8 @@ class SqlStore:
             return self.database.join(connection, partial(self._edit_joined, edits))
         shortcut = _in_one_statement(edits, may_leave_uncounted=bool(self._watchers))
         if shortcut is not None and self._write(shortcut):
+            for ring in tuple(self._watchers):
+                ring()
             return True
         return self._write_and_pass_on(partial(self._edit, edits))
 
@@ -177,8 +179,11 @@ class SqlStore:
     def _edit_joined(self, edits: Sequence[Edit], connection: Connection) -> bool:
         if not self._is_up_to_date and self._stored_version(connection) < schema.VERSION:
             schema.upgrade(connection, self.name)
+        shortcut = _in_one_statement(edits, may_leave_uncounted=connection.dialect == "postgresql")
+        if shortcut is not None and shortcut(connection):
+            return True
         is_taken, transaction = self._edit(edits, connection)
-        settle(transaction)
+        complete(transaction)
         return is_taken
 
     def _change(self, operation: Callable[[Transaction, Any], T], subject: object) -> T:
@@ -195,7 +200,7 @@ class SqlStore:
             result, transaction = step(connection)
             is_concerned = step is not operation or bool(transaction.moved)
             transaction.has_notices = transaction.has_notices and is_concerned
-            return result, settle(transaction)
+            return result, complete(transaction)
 
         result, has_more = self._write(partial(run, operation))
         with suppress(StoreUnavailable):
@@ -242,13 +247,13 @@ def _in_one_statement(edits: Sequence[Edit], may_leave_uncounted: bool) -> Calla
     if isinstance(edit, Definition) and definitions.needs_no_planning(edit):
         return partial(definitions.insert_alone, job=edit)
     if isinstance(edit, Answer) and may_leave_uncounted:
-        return partial(answers.insert, answer=edit, is_last=True)
+        return partial(answers.insert, answer=edit, is_alone=True)
     return None
 
 
 def _answer(transaction: Transaction, answer: Answer) -> bool:
     transaction.flush()
-    is_new = answers.insert(transaction.connection, answer, is_last=False)
+    is_new = answers.insert(transaction.connection, answer, is_alone=False)
     # On PostgreSQL, the application's transaction must not keep the job locked against other answers.
     if is_new and not (transaction.connection.is_joined and transaction.connection.dialect == "postgresql"):
         answers.count_new(transaction, [answer.id])

@@ -48,7 +48,7 @@ class Transaction:
         self.has_notices: bool = header[4] is not None
         self.prune_at = self.now + keep_receipts
         self.changes: list[Change] = []
-        # Whether another process may now have something to do.
+        # Set for a change that concerns other schedulers, and is not just that a job is pending.
         self.has_news = False
         # The parents that have ended, succeeded or come back to life.
         self.moved: list[str] = []
@@ -59,6 +59,7 @@ class Transaction:
         self._name = name
         self._rows: dict[str, Row] = {}
         self._changed: dict[str, Row] = {}
+        self._pending: list[Row] = []
 
     def read(self, statement: str, values: Any = ()) -> list[Any]:
         self.flush()
@@ -93,7 +94,14 @@ class Transaction:
 
     def save(self, row: Row) -> None:
         self.save_quietly(row)
-        self.has_news = self.has_news or row.is_news()
+        if row.is_pending():
+            self._pending.append(row)
+        if row.has_freed_something():
+            self.has_news = True
+
+    def concerns_others(self) -> bool:
+        """Whether a scheduler may now have something to do. A job that was queued here and then claimed is none."""
+        return self.has_news or any(row.is_pending() for row in self._pending)
 
     def save_quietly(self, row: Row) -> None:
         """`save`, for a change that no other scheduler has to be woken for."""

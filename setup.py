@@ -15,6 +15,14 @@ MARK = "# Compiled by mypyc."
 CLASS_DOC = r'(?P<head>\.tp_name = "(?P<name>\w+)",(?:(?!\.tp_name).)*?\.tp_doc = PyDoc_STR\()(?P<doc>NULL|"[^\n]*")'
 FUNCTION_DOC = r'(?P<head>\(PyCFunction\)CPyPy_(?P<name>\w+),\s+METH_[A-Z_| ]+, PyDoc_STR\()(?P<doc>NULL|"[^\n]*")'
 PROPERTY_DOC = r"(?P<head>\(getter\)(?P<name>\w+),\s+(?:NULL|\(setter\)\w+),\s+)(?P<doc>NULL)"
+# What runs once at import, and the entry points by which Python would reach private names. Optimising them is wasted.
+COLD_FUNCTION = r"^(char CPyDef_\w+___top_level__\(|PyObject \*CPyPy_\w+[a-z]____[a-z]|\w+_[gs]et__\w+\()[^;\n]*\s\{$"
+COLD_MACRO = """#if defined(__GNUC__) && !defined(__clang__)
+#define COLD __attribute__((optimize("O0")))
+#else
+#define COLD
+#endif
+"""
 
 
 def extensions():
@@ -27,7 +35,9 @@ def extensions():
     # The build environment has no runtime dependencies, so only the hot modules are checked here.
     flags = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
     built = mypycify(flags + [str(path) for path in hot], group_name="taskreg.native", opt_level="2", debug_level="0")
-    add_docstrings(Path(next(name for name in built[0].sources if "__native" in name)), docstrings(hot))
+    c_file = Path(next(name for name in built[0].sources if "__native" in name))
+    source = with_docstrings(c_file.read_text("utf-8"), docstrings(hot))
+    c_file.write_text(COLD_MACRO + re.sub(COLD_FUNCTION, r"COLD \g<0>", source, flags=re.M), "utf-8")
     return built
 
 
@@ -47,7 +57,7 @@ def docstrings(modules):
     return found
 
 
-def add_docstrings(c_file, texts):
+def with_docstrings(source, texts):
     """mypyc drops docstrings, which would leave `help()` empty."""
 
     def documented(match):
@@ -58,16 +68,17 @@ def add_docstrings(c_file, texts):
         literal = "".join(f"\\{byte:03o}" for byte in text.encode())
         return f'{match["head"]}{match["doc"].removeprefix("NULL")} "{literal}"'
 
-    source = c_file.read_text("utf-8")
     for pattern in (CLASS_DOC, FUNCTION_DOC, PROPERTY_DOC):
         source = re.sub(pattern, documented, source, flags=re.S)
-    c_file.write_text(source, "utf-8")
+    return source
 
 
 class AllOrNothing(build_ext):
     """The extensions are stubs that load one shared library, so a part of them would not import."""
 
     def run(self):
+        # The stubs are compiled on the other cores while the library is.
+        self.parallel = self.parallel or True
         try:
             super().run()
         except (CCompilerError, PlatformError) as error:

@@ -199,6 +199,9 @@ class Strand(Route):
             try:
                 if not self._step():
                     break
+            except RecursionError:
+                # A callback's own is reported where it is called. This one would come again at every turn.
+                raise
             except BaseException as error:
                 # Ctrl-C or an exit: it goes on up, once nothing is owed.
                 interrupt = error

@@ -17,6 +17,7 @@ from jobs.helpers import (
     hang_in_a_subprocess,
     until,
 )
+from programs import output_of
 
 from taskreg import RetryPolicy
 from taskreg.jobs import DeadlineExceeded, JobFailed, WorkerCrashed
@@ -116,3 +117,12 @@ def test_an_exception_that_cannot_be_unpickled_keeps_its_class_and_is_retried(jo
     with pytest.raises(Declined, match="visa: no funds") as caught:
         jobs.submit(decline, args=(3,), retry=policy, isolate=True).result()
     assert caught.value.reason == "no funds" and "in decline" in str(caught.value.__cause__)
+
+
+def test_the_first_isolated_jobs_may_start_together():
+    program = """if True:
+        from taskreg.jobs import Scheduler
+        with Scheduler(3) as jobs:
+            print([job.result() for job in [jobs.submit(abs, args=(-n,), isolate=True) for n in range(3)]])
+    """
+    assert output_of("-c", program) == ["[0, 1, 2]"]

@@ -35,6 +35,7 @@ class ThreadPool(Executor):
         self._reactor = engine.reactor
         self._attempts: Any = SimpleQueue()
         self._processes: Any = None
+        self._processes_lock = threading.Lock()
         self._ended: Any = self._followed_to_end
 
     def grow(self, count: int) -> None:
@@ -137,12 +138,10 @@ class ThreadPool(Executor):
         self._engine.finish(attempt, value, None if error is None else as_failure(error))
 
     def _isolation(self) -> Any:
-        if self._processes is None:
-            # Most programs never pay for importing multiprocessing.
-            processes = import_module("taskreg.jobs.executors.processes").ProcessPool(self._reactor)
-            with self._reactor.lock:
-                if self._processes is None:
-                    self._processes = processes
+        with self._processes_lock:
+            if self._processes is None:
+                # Most programs never pay for importing multiprocessing.
+                self._processes = import_module("taskreg.jobs.executors.processes").ProcessPool(self._reactor)
         return self._processes
 
 

@@ -95,23 +95,30 @@ def orders():
 
 
 def fill(jobs, count):
-    for first in range(0, count, 20_000):
-        with jobs.batch():
-            for number in range(first, min(first + 20_000, count)):
-                declare(jobs, str(number))
-    while (reply := jobs.store.exchange(Holder("bench", 30_000_000, 0), [], Capacity())).next_wake <= reply.now:
-        pass
+    """One order is declared, and the database makes the others as copies of it, which is much quicker."""
+    declare(jobs, "0")
+    jobs.store.exchange(Holder("bench", 30_000_000, 0), [], Capacity())
+    copied = (
+        "handler, options, priority, lane, state, scheduled_for, next_run, deadline_at, created_at, after_ids, "
+        "arguments, wait_state, wait_from, voters"
+    )
+    statement = (
+        f"WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count - 1}) "
+        f"INSERT INTO taskreg_jobs (id, wake_at, {copied}) SELECT CAST(n AS TEXT), wake_at + n, {copied} "
+        "FROM numbers, (SELECT * FROM taskreg_jobs WHERE id = '0') AS first"
+    )
+    jobs.store.database.write(lambda connection: connection.write(statement))
 
 
 def time_per_vote(jobs, waiting, turns, count=100):
     """In a process that is not entered, so that each call also counts its vote."""
     with Stopwatch(count) as watch:
         for turn in itertools.islice(turns, count):
-            jobs.process_response(str(turn * 7919 % waiting), sender="payment")
+            assert jobs.process_response(str(turn * 7919 % waiting), sender="payment")
     return watch.each
 
 
-def idle_share(jobs, seconds=2):
+def idle_share(jobs, seconds=1):
     jobs.handler("fulfil")(print)
     with jobs:
         time.sleep(0.2)
@@ -122,7 +129,7 @@ def idle_share(jobs, seconds=2):
 
 def waiting():
     heading("A vote, by how many jobs are waiting")
-    sizes = (1000, 1_000_000 if GOAL else 100_000)
+    sizes = (1000, 1_000_000)
     with PostgresServer() as server, sqlite_files() as new:
         for name, new_url in (("SQLite", lambda: f"sqlite:///{new()}"), ("PostgreSQL", server.new_database)):
             schedulers = {count: Scheduler(store=new_url()) for count in sizes}

@@ -30,6 +30,8 @@ STATES = {name: name for name in DEFINITIONS} | {"retrying": "scheduled", "night
 MORE = {
     "expired": {"deadline": 0},
     "slow": {"retry": RetryPolicy(initial=300), "delay": 86400},
+    **{str(number) * 300: {"delay": 10**9} for number in range(4)},
+    "many parents": {"after": [str(number) * 300 for number in range(4)]},
     "extract": {"every": 3600, "delay": 0},
     "load": {"every": 3600, "delay": 0, "after": "extract"},
 }

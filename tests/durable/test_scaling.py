@@ -1,7 +1,7 @@
 """Ten times the size is at most fifteen times the work, and no one exchange does much of it.
 
-Work is counted, not timed: SQLite's virtual machine steps, and the rows that come back from it. benchmarks/durable.py
-has the CPU times on both databases.
+Work is counted, not timed: SQLite's virtual machine steps, and the rows that come back from it. The
+benchmark durable_growth.py has the times on both databases.
 """
 
 import pytest

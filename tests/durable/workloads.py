@@ -38,6 +38,7 @@ def a_job_with_many_parents(site, owner, size):
     yield
     owner.declare("last", after=map(str, range(size)))
     assert owner.work(workers=20)[-1].id == "last"
+    assert len(owner.declare("last", after=map(str, range(size))).stored().after) == size
 
 
 def a_job_with_many_children(site, owner, size):

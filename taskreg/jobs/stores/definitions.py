@@ -34,12 +34,15 @@ from taskreg.jobs.stores.row import (
     Row,
     new_row,
 )
-from taskreg.jobs.stores.schema import NEVER, VERSION
+from taskreg.jobs.stores.schema import AFTER_IDS, LONGEST_AFTER, NEVER, VERSION
 from taskreg.jobs.stores.transaction import PRESENT, Transaction
 
 # Schedulers look at the store every few seconds anyway, so they are woken only for a wait that may end sooner.
 _SHORT_WAIT: Final = 10_000_000
-_EXISTING: Final = f"SELECT {COLUMNS}, arguments, after_ids {PRESENT} ORDER BY id " + "{lock}"
+_EXISTING: Final = f"SELECT {COLUMNS}, arguments, {AFTER_IDS} {PRESENT} ORDER BY id " + "{lock}"
+_KEEP_APART: Final = (
+    "INSERT INTO taskreg_parents (child, ids) VALUES (?, ?) ON CONFLICT (child) DO UPDATE SET ids = excluded.ids"
+)
 _REMEMBERED: Final = "SELECT id, state, digest FROM taskreg_remembered WHERE id {among}"
 
 
@@ -163,7 +166,7 @@ class Declaration:
 
     def _create(self, transaction: Transaction, job: Definition) -> Row:
         row = self._rows[job.id] = new_row(job.id, job.handler, job.options)
-        _put_definition(row, job)
+        _put_definition(transaction, row, job)
         if job.is_id_made:
             row.put("is_id_made", 1)
         obstacle = self._link(transaction, row, job.after) if job.after else None
@@ -182,7 +185,7 @@ class Declaration:
         is_other_time = any(name in differences for name in TIMING)
         is_other_work = is_other_time or "handler" in differences or "arguments" in differences
         row.define(job.handler, job.options)
-        _put_definition(row, job)
+        _put_definition(transaction, row, job)
         row.put("voters", row.options.voters)
         if did_recur and row.options.job.recurs and not was_ended:
             starts_anew = is_other_time and row.scheduled_for > now
@@ -312,9 +315,12 @@ def _count_early_answers(transaction: Transaction, new: list[Row], replaced: lis
     answers.count(transaction, [row for row in replaced if row.is_waiting_for_votes()])
 
 
-def _put_definition(row: Row, job: Definition) -> None:
+def _put_definition(transaction: Transaction, row: Row, job: Definition) -> None:
     row.put("arguments", job.arguments)
-    row.put("after_ids", _after(job))
+    after = _after(job)
+    row.put("after_ids", after if len(after) <= LONGEST_AFTER else "")
+    if len(after) > LONGEST_AFTER:
+        transaction.connection.send(_KEEP_APART, (job.id, after))
     if job.trace is not None:
         row.put("trace", job.trace)
     if row.options.voters is not None:

@@ -15,6 +15,9 @@ from taskreg.jobs.stores.options import read_options
 
 # A `deadline_at` of none. It is not NULL, because the two databases sort NULL at opposite ends.
 NEVER = 2**63 - 1
+# A job's row is rewritten as each parent succeeds, so a list of parents that is longer than this is kept apart.
+LONGEST_AFTER = 1000
+AFTER_IDS = "coalesce(nullif(after_ids, ''), (SELECT ids FROM taskreg_parents WHERE child = id))"
 
 
 def _create_version_1(connection: Connection) -> None:
@@ -101,6 +104,7 @@ def _upgrade_to_version_2(connection: Connection) -> None:
             UNIQUE (parent, child)
         )""",
         "CREATE INDEX taskreg_dependencies_by_child ON taskreg_dependencies (child)",
+        "CREATE TABLE taskreg_parents (child {name} PRIMARY KEY, ids TEXT NOT NULL)",
         "CREATE TABLE taskreg_notices (seq {serial} PRIMARY KEY, dependency BIGINT NOT NULL)",
         """CREATE TABLE taskreg_answers (
             seq {serial} PRIMARY KEY,
@@ -129,6 +133,9 @@ def _upgrade_to_version_2(connection: Connection) -> None:
     ):
         connection.write(statement)
     _link_schedules(connection)
+    is_long = f"length(after_ids) > {LONGEST_AFTER}"
+    connection.write(f"INSERT INTO taskreg_parents (child, ids) SELECT id, after_ids FROM taskreg_jobs WHERE {is_long}")
+    connection.write("UPDATE taskreg_jobs SET after_ids = '' WHERE id IN (SELECT child FROM taskreg_parents)")
     connection.write("UPDATE taskreg_jobs SET is_parent = 1 WHERE id IN (SELECT parent FROM taskreg_dependencies)")
 
 
@@ -151,7 +158,7 @@ _STEPS: list[Callable[[Connection], None]] = [_create_version_1, _upgrade_to_ver
 VERSION = len(_STEPS)
 _TABLES = {
     1: ("meta", "jobs", "waits"),
-    2: ("meta", "jobs", "dependencies", "notices", "answers", "remembered", "schedulers"),
+    2: ("meta", "jobs", "dependencies", "parents", "notices", "answers", "remembered", "schedulers"),
 }
 
 

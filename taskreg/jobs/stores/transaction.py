@@ -160,6 +160,7 @@ class Transaction:
     def strip(self, ids: list[str]) -> None:
         """Delete what belongs to these jobs in other tables."""
         self.send("DELETE FROM taskreg_dependencies WHERE child {among}", self.among(ids))
+        self.send("DELETE FROM taskreg_parents WHERE child {among}", self.among(ids))
         self.send("DELETE FROM taskreg_answers WHERE job {among}", self.among(ids))
 
     def delete(self, ids: list[str]) -> None:

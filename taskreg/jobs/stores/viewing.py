@@ -17,7 +17,7 @@ from taskreg.jobs.stores.encoding import unpack_answers
 from taskreg.jobs.stores.exchange import ABSENT_AFTER
 from taskreg.jobs.stores.protocol import Backlog, Cause, Order, Receipt, StoredJob, StoredScheduler, StoredWait
 from taskreg.jobs.stores.row import CANCELLED, ENDED, FAILED, NAMES, RUNNING, WIDTH, Row
-from taskreg.jobs.stores.schema import ADDED_IN_VERSION_2, CAUSE_IN_VERSION_1, NEVER, checked_version
+from taskreg.jobs.stores.schema import ADDED_IN_VERSION_2, AFTER_IDS, CAUSE_IN_VERSION_1, NEVER, checked_version
 from taskreg.jobs.stores.votes import SELECT_ANSWERS, StoredVotes, votes_of
 
 _ORDERS = {
@@ -25,9 +25,9 @@ _ORDERS = {
     "next_run": "ORDER BY next_run, seq",
     "failed_at": "AND failed_at IS NOT NULL ORDER BY failed_at DESC, seq",
 }
-_IN_VERSION_1 = dict.fromkeys(ADDED_IN_VERSION_2, "NULL") | {"cause": CAUSE_IN_VERSION_1}
-_BRIEF = (*NAMES, "created_at", "after_ids", "NULL", "NULL", "NULL")
-_WHOLE = (*NAMES, "created_at", "after_ids", "result", "arguments", "traceback")
+_IN_VERSION_1 = dict.fromkeys(ADDED_IN_VERSION_2, "NULL") | {"cause": CAUSE_IN_VERSION_1, AFTER_IDS: "after_ids"}
+_BRIEF = (*NAMES, "created_at", AFTER_IDS, "NULL", "NULL", "NULL")
+_WHOLE = (*NAMES, "created_at", AFTER_IDS, "result", "arguments", "traceback")
 
 
 class View:

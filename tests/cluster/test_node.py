@@ -128,18 +128,19 @@ def test_cancelling_an_asyncio_task_round_a_call_cancels_the_call(sim):
             assert call.cancelled() and wrapper.cancelled()
 
 
-def test_a_handler_may_close_its_own_node(sim):
-    @sim.run
+@pytest.mark.parametrize("grace", [0, 1])
+def test_a_handler_may_close_its_own_node(tcp, grace):
+    @tcp.run
     async def scenario():
-        a, b = await sim.start("ab")
+        a, b = await tcp.start("ab")
         closed = []
 
         @b.handler("stop")
         async def stop(request):
-            closed.append(await b.close(grace=1))
+            closed.append(await b.close(grace=grace))
 
         assert (await failure(a.call("b", "stop"))).code is ErrorCode.UNREACHABLE
-        assert closed == [None]
+        await until(lambda: closed)
 
 
 def test_on_peer_may_be_async_and_its_errors_go_to_on_error(sim):

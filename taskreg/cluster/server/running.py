@@ -85,6 +85,8 @@ class HandlerRunner(Batched):
         self._runs: Final[dict[Record, Run]] = {}
         self._new: list[Run] = []
         self._turn_began = 0
+        # The run that is in its eager first step, and so does not know its asyncio task yet.
+        self._beginning: Run | None = None
         # The pool is given only what it can start at once, so that a request can still be taken out of the queue.
         self._thread_queue: Final[OrderedDict[Run, None]] = OrderedDict()
         self._busy_threads = 0
@@ -156,7 +158,11 @@ class HandlerRunner(Batched):
             self._thread_queue[run] = None
             self._fill_threads()
         else:
-            run.follow(result, now)
+            self._beginning = run
+            try:
+                run.follow(result, now)
+            finally:
+                self._beginning = None
 
     def is_turn_full(self) -> bool:
         return len(self._new) >= _MOST_NEW
@@ -210,7 +216,9 @@ class HandlerRunner(Batched):
     def _others(self) -> list[Run]:
         """A handler that is closing the node itself is neither waited for nor cancelled."""
         task = current_task(self.loop)
-        return [run for run in self._runs.values() if task is None or run.task is not task]
+        return [
+            run for run in self._runs.values() if run is not self._beginning and (task is None or run.task is not task)
+        ]
 
     def tasks(self) -> list[Task[object]]:
         return [run.task for run in self._others() if run.task is not None]

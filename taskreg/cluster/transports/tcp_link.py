@@ -41,8 +41,9 @@ class TcpLink(Link):
         stream = self._connection.stream
         if stream.is_closing():
             self._peer.pause()
-        elif len(parts) == 1:
-            stream.write(parts[0])
+        elif len(parts) == 1 or isinstance(stream, asyncio.Transport):
+            # In some releases of 3.12 and 3.13, asyncio's own `writelines` never says that its buffer is full.
+            stream.write(b"".join(parts))
         else:
             stream.writelines(parts)
 

@@ -53,8 +53,9 @@ _SHOWN_PAYLOAD_SIZE: Final = 40
 # In place of an ID: take every field from the frame given as `payload`. A compiled class has only one way
 # in, and fields that the codec has verified need no second check.
 _FROM_FRAME: Final = object()
-# The constructor's defaults. Telling them by identity is quicker than checking them.
+# The constructor's usual arguments. Telling them by identity is quicker than checking them.
 _RESPONSE: Final[object] = Kind.RESPONSE
+_REQUEST: Final[object] = Kind.REQUEST
 _OK: Final[object] = Status.OK
 _EMPTY: Final[object] = ""
 _ZERO: Final[object] = 0
@@ -108,18 +109,19 @@ class Message:
             fields = locate_fields(source)
         else:
             source = payload if body is None and type(payload) is bytes else _payload(body, payload)
-            headers = NO_HEADERS
-            if not (traceparent is tracestate is cluster is recipient is _EMPTY and sent_us is _ZERO):
+            if traceparent is tracestate is cluster is recipient is _EMPTY and sent_us is _ZERO:
+                headers = NO_HEADERS
+            else:
                 headers = Headers(
-                    _text(traceparent, "traceparent"),
-                    _text(tracestate, "tracestate"),
-                    _text(cluster, "cluster"),
-                    _text(recipient, "recipient"),
-                    _sent_us(sent_us),
+                    traceparent if type(traceparent) is str else _text(traceparent, "traceparent"),
+                    tracestate if type(tracestate) is str else _text(tracestate, "tracestate"),
+                    cluster if type(cluster) is str else _text(cluster, "cluster"),
+                    recipient if type(recipient) is str else _text(recipient, "recipient"),
+                    0 if sent_us is _ZERO else _sent_us(sent_us),
                 )
             fields = (
                 _id_bytes(transaction_id),
-                0 if kind is _RESPONSE else _code(kind, Kind),
+                0 if kind is _RESPONSE else 1 if kind is _REQUEST else _code(kind, Kind),
                 0 if status is _OK else _code(status, Status),
                 sender if type(sender) is str else _text(sender, "sender"),
                 action if type(action) is str else _text(action, "action"),
@@ -329,8 +331,6 @@ def _payload(body: object, payload: object) -> bytes:
 
 
 def _text(value: object, name: str) -> str:
-    if type(value) is str:
-        return value
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a str, not {type(value).__name__}")
     return str.__str__(value)  # the text of a subclass, such as an enum member, as the receiver will read it

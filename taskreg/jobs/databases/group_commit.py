@@ -20,14 +20,19 @@ Operation = Callable[[Connection], Any]
 
 
 class _Write:
-    __slots__ = ("failure", "is_done", "must_run_alone", "operation", "result")
-
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
+        # While it is queued behind another, it waits to acquire this.
+        self.turn: threading.Lock | None = None
         self.must_run_alone = False
         self.is_done = False
         self.result: Any = None
         self.failure: str | None = None
+
+    def wake(self) -> None:
+        turn, self.turn = self.turn, None
+        if turn is not None:
+            turn.release()
 
 
 class GroupCommit:
@@ -35,7 +40,7 @@ class GroupCommit:
         self._reset()
 
     def _reset(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
         self._queue: list[_Write] = []
         self._process = os.getpid()
 
@@ -44,23 +49,39 @@ class GroupCommit:
         if self._process != os.getpid():
             # The threads that were queued did not survive the fork.
             self._reset()
-        write = _Write(operation)
+        write, turn = _Write(operation), None
         try:
-            with self._changed:
+            with self._lock:
+                if self._queue:
+                    turn = write.turn = threading.Lock()
+                    turn.acquire()
                 self._queue.append(write)
-                while not write.is_done and self._queue[0] is not write:
-                    self._changed.wait()
-                group = [each for each in self._queue if not each.must_run_alone]
-            if not (write.is_done or write.must_run_alone) and len(group) > 1:
+            if turn is not None:
+                turn.acquire()
+            if len(self._queue) > 1 and not (write.is_done or write.must_run_alone):
+                with self._lock:
+                    group = [each for each in self._queue if not each.must_run_alone]
                 _commit_together(group, commit)
             if write.failure is not None:
                 raise StoreUnavailable(write.failure)
             result: T = write.result if write.is_done else commit((operation,))[0]
             return result
         finally:
-            with self._changed:
-                self._queue = [each for each in self._queue if each is not write and not each.is_done]
-                self._changed.notify_all()
+            self._leave(write)
+
+    def _leave(self, write: _Write) -> None:
+        """The head of the queue takes along those that it has served, and hands over to the next."""
+        with self._lock:
+            queue = self._queue
+            if queue and queue[0] is write:
+                self._queue = [each for each in queue if each is not write and not each.is_done]
+                for each in queue:
+                    if each.is_done:
+                        each.wake()
+                if self._queue:
+                    self._queue[0].wake()
+            elif write in queue:
+                queue.remove(write)
 
 
 def _commit_together(group: list[_Write], commit: Callable[[Sequence[Operation]], list[Any]]) -> None:
@@ -72,11 +93,10 @@ def _commit_together(group: list[_Write], commit: Callable[[Sequence[Operation]]
                 write.must_run_alone = True
             return
         # The commit may have happened, so nobody runs again.
-        for write in reversed(group):
+        for write in group:
             write.failure = str(error) or "the thread that was committing this write was interrupted"
             write.is_done = True
         raise
-    # The first is marked last, since nobody takes its place at the head of the queue until it is done.
-    for write, result in zip(reversed(group), reversed(results), strict=True):
+    for write, result in zip(group, results, strict=True):
         write.result = result
         write.is_done = True

@@ -172,7 +172,8 @@ class PostgresTransaction:
             self._unsent.append(_many(statement, rows))
 
     def finish(self, statement: str, values: Values = ()) -> int:
-        return self.finish_many(statement, (values,))
+        self.send(statement, values)
+        return self._flush(is_last=True)[-1][1]
 
     def finish_many(self, statement: str, rows: Sequence[Values]) -> int:
         if not rows:

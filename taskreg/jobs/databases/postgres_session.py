@@ -194,9 +194,7 @@ class PostgresSession:
                 self._wait(patience, is_working)
             answer = libpq.get_result()
             if answer is None:
-                if libpq.status != psycopg.pq.ConnStatus.OK:
-                    raise psycopg.OperationalError("the connection was lost")
-                continue
+                raise psycopg.OperationalError("the connection was lost")
             status = answer.status
             if status == _SYNC:
                 return answers
@@ -205,6 +203,8 @@ class PostgresSession:
                 # What libpq itself reports has no SQLSTATE, and is about the connection.
                 raise error if error.sqlstate else psycopg.OperationalError(str(error))
             answers.append(answer)
+            # libpq marks the end of each statement's results, and never waits for that.
+            libpq.get_result()
 
     def _wait(self, patience: float, is_working: Callable[[Backend], bool] | None) -> None:
         while not self._selector.select(patience):

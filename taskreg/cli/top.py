@@ -95,9 +95,10 @@ def _view(store: Store, height: int) -> RenderableType:
     room = max(4, height - _FRAME_LINES)
     counts = store.counts()
     running = sorted(store.jobs([JobState.RUNNING]), key=lambda job: -job.urgency)
-    upcoming = store.jobs([JobState.QUEUED, JobState.WAITING, JobState.SCHEDULED], order="next_run", limit=room)
-    waits = [job for job in store.jobs([JobState.WAITING], order="next_run", limit=room) if time_left(job)]
-    upcoming = [job for job in upcoming if not time_left(job)]
+    waiting = store.jobs([JobState.WAITING], order="next_run", limit=room)
+    waits = [job for job in waiting if time_left(job)]
+    upcoming = store.jobs([JobState.QUEUED, JobState.SCHEDULED], order="next_run", limit=room)
+    upcoming += [job for job in waiting if not time_left(job)]
     failures = store.jobs(order="failed_at", limit=room)
     shares = _share_out(room, [len(running), len(waits), len(upcoming), len(failures)])
     states = [_text(f"{count:,} {name}", _STYLES.get(name, "")) for name, count in counts.items() if count]

@@ -125,6 +125,16 @@ def test_an_operator_sees_who_is_silent_and_answers_for_them(site, command, monk
         assert job.result(PATIENCE) == {"payment": {"charge": 1}, "stock": None, NASTY: None}
 
 
+def test_top_shows_the_next_runs_however_many_jobs_wait_for_answers(sqlite, command):
+    jobs = sqlite.scheduler()
+    with jobs.batch():
+        for number in range(100):
+            jobs.schedule_durable(f"order-{number}", "ship", wait_for=all_of(["stock"]), wait_timeout=60)
+        jobs.schedule_durable("nightly", "invoice", cron="@daily")
+    output = command("top", "--store", sqlite.url)[0]
+    assert "order-0" in output and "nightly" in output
+
+
 def test_top_tells_an_idle_worker_from_none(site, command):
     with site.scheduler(3, owner="web-1"):
         until(lambda: "Workers: web-1 (3 idle)" in command("top", "--store", site.url)[0])

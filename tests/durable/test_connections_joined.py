@@ -84,6 +84,20 @@ def test_jobs_are_committed_and_rolled_back_with_the_orders(site, jobs, app, is_
         assert stored(site, jobs) == ["first", "kept"]
 
 
+@pytest.mark.parametrize("library", ["django-sqlite"])
+def test_in_virtual_time_a_django_test_cases_own_transaction_hides_no_job(jobs, app):
+    from django.test import TestCase
+
+    atomics = TestCase._enter_atomics()
+    with virtual(jobs) as clock:
+        with app.transaction():
+            job = order(app, "job")
+            assert jobs.store.jobs() == []
+        clock.advance(0)
+        assert job.state is JobState.SUCCEEDED
+    TestCase._rollback_atomics(atomics)
+
+
 @each_library
 def test_votes_and_cancels_count_only_once_committed_and_then_wake_the_scheduler(jobs, app):
     with jobs:

@@ -98,8 +98,8 @@ class _Relay:
     """Runs a function on a thread, and awaits the calls that it asks for.
 
     The thread is its own, since a pool's threads could all be waiting for a lock that this call's transaction holds.
-    A cancellation interrupts the statement under way, and is raised only once the thread has undone its work and let
-    go of the connection.
+    A cancellation interrupts the statement under way, and is raised only once the thread has finished or undone its
+    work, and so let go of the connection.
     """
 
     def __init__(self) -> None:

@@ -61,7 +61,10 @@ class _DjangoOutcome:
 
     def is_committed(self) -> bool | None:
         is_pending = any(callback == self._hear for _, callback, *_ in self._connection.run_on_commit)
-        return None if is_pending else self._is_committed
+        if not is_pending:
+            return self._is_committed
+        # Django's TestCase wraps each test in a transaction that never commits.
+        return all(getattr(block, "_from_testcase", False) for block in self._connection.atomic_blocks) or None
 
     def _hear(self) -> None:
         self._is_committed = True

@@ -118,7 +118,7 @@ class Database(Protocol):
         """
 
     def migrate(self, operation: Callable[[Connection], T]) -> T:
-        """`write` for a change of format: one at a time across processes, however long it takes."""
+        """`write` for a change of format: one at a time across processes, and never given up for being slow."""
 
     def join(self, theirs: object, operation: Callable[[Connection], T]) -> T:
         """`write` under a savepoint in the application's transaction on `theirs`, which an error leaves usable."""

@@ -61,6 +61,7 @@ class PostgresServer:
     def __init__(self, primary=None):
         """With a `primary`, it is a standby of that server."""
         self._primary = primary
+        self.process = None
         # Debian keeps the server's programs off the path.
         path = os.pathsep.join([os.environ["PATH"], *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)])
         initdb = shutil.which("initdb", path=path)
@@ -90,6 +91,9 @@ class PostgresServer:
         import psycopg
 
         command = [self._programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        if self.process is not None:
+            # Recovery would first sync every file of every database, though only the process had crashed.
+            command += ["-c", "fsync=off"]
         self.process = subprocess.Popen(command, cwd=self._folder, user=self._user, **QUIET)
         wait_until_serving(self.process, self.connect, psycopg.OperationalError)
 

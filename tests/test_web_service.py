@@ -66,11 +66,19 @@ def test_module_level_objects_serve_one_loop_after_another(replicas):
 def test_four_preloaded_workers_write_and_run_each_census_once(replicas, stack, tmp_path):
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     log = tmp_path / "log"
-    options = ["--preload", "--workers", "4", "--worker-class", "uvicorn_worker.UvicornWorker"]
+    options = [
+        "--pythonpath",
+        str(EXAMPLE.parent),
+        "--preload",
+        "--workers",
+        "4",
+        "--worker-class",
+        "uvicorn_worker.UvicornWorker",
+    ]
     server = started(
         stack,
         *["-m", "gunicorn", "web_service:app", *options, "--bind", f"fd://{listener.fileno()}"],
-        env=os.environ | {"CENSUS": "* * * * * *", "PYTHONPATH": str(EXAMPLE.parent), "HOME": str(tmp_path)},
+        env=os.environ | {"CENSUS": "* * * * * *", "HOME": str(tmp_path)},
         cwd=tmp_path,
         pass_fds=[listener.fileno()],
         stdout=stack.enter_context(log.open("a")),

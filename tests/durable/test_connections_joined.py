@@ -8,6 +8,7 @@ import threading
 import pytest
 from durable.libraries import LIBRARIES
 from jobs.helpers import PATIENCE, until
+from servers import PostgresServer
 
 from taskreg import all_of
 from taskreg.jobs import JobConflict, JobState, Scheduler, current_job
@@ -47,6 +48,11 @@ def app(site, library, jobs):
         site.sql("CREATE TABLE orders (id TEXT)")
         app.join = lambda name, *args, **more: app.call(jobs, name, *args, connection=app.connection, **more)
         yield app
+
+
+@pytest.fixture(scope="module")
+def other_database(postgres_server):
+    return postgres_server.new_database()
 
 
 def order(app, name, **keywords):
@@ -115,8 +121,8 @@ def test_votes_and_cancels_count_only_once_committed_and_then_wake_the_scheduler
 
 
 @each_library
-def test_a_refused_call_stores_nothing_and_leaves_the_transaction_usable(site, jobs, app, tmp_path, postgres):
-    others = [f"sqlite:///{tmp_path}/other.db", postgres.server.new_database()]
+def test_a_refused_call_stores_nothing_and_leaves_the_transaction_usable(site, jobs, app, tmp_path, other_database):
+    others = [f"sqlite:///{tmp_path}/other.db", other_database]
     with app.transaction():
         order(app, "before")
         with pytest.raises(JobConflict):
@@ -128,7 +134,7 @@ def test_a_refused_call_stores_nothing_and_leaves_the_transaction_usable(site, j
             site.callback(other.store.close)
             with pytest.raises(ValueError, match="another database") as caught:
                 app.call(other, "schedule_durable", "elsewhere", "responses", connection=app.connection)
-            assert postgres.server.PASSWORD not in str(caught.value)
+            assert PostgresServer.PASSWORD not in str(caught.value)
         order(app, "after")
     app.disconnect()
     with pytest.raises(ValueError, match=r"cannot be used: .*closed"):

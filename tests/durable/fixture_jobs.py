@@ -40,7 +40,7 @@ ORDER = {"wait_for": all_of(["payment", "stock"]), "wait_timeout": 86400, "on_fa
 
 def fill(store, more=MORE):
     jobs = Scheduler(store=store)
-    holder, capacity = protocol.Holder("old", 30_000_000, 0), getattr(protocol, "Capacity", None) or protocol.Room
+    holder, capacity = protocol.Holder("old", 3_600_000_000, 0), getattr(protocol, "Capacity", None) or protocol.Room
     for name, keywords in (DEFINITIONS | more).items():
         jobs.schedule_durable(name, "work", **keywords)
     jobs.cancel("cancelled")

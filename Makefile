@@ -5,7 +5,7 @@ VENV ?= .venv-$(BUILD)
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 SOURCES := $(shell find taskreg -name '*.py') setup.py pyproject.toml
-BENCHMARKS ?= registry interfaces waits wire purgatory cluster overload jobs durable durable_quorums
+BENCHMARKS ?= registry interfaces waits wire purgatory cluster overload jobs durable durable_growth durable_quorums
 SEEDS ?= 10000
 
 # LOWEST=1 installs the lowest version of each dependency that pyproject.toml allows.

@@ -35,7 +35,7 @@ Args = TypeVarTuple("Args")
 OnCompletion = Callable[[ErrorCode | None, int], object]
 
 _log = logging.getLogger("taskreg")
-_COMPILED_CALLS = [name for name in vars(RegistryCalls) if not name.startswith("_")]
+_COMPILED_CALLS = [name for name in dir(RegistryCalls) if not name.startswith("_")]
 
 
 @dataclass(frozen=True, slots=True)

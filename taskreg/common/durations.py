@@ -18,7 +18,9 @@ def nanoseconds(value: object, name: str) -> int:
         seconds = value
     elif isinstance(value, int) and not isinstance(value, bool):
         whole: int = value
-        return min(whole, _LONGEST_WHOLE_SECONDS) * NS_PER_SECOND if whole > 0 else 0
+        return (
+            0 if whole <= 0 else (whole if whole < _LONGEST_WHOLE_SECONDS else _LONGEST_WHOLE_SECONDS) * NS_PER_SECOND
+        )
     elif isinstance(value, timedelta):
         seconds = value.total_seconds()
     else:

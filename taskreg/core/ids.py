@@ -43,8 +43,22 @@ class IdKeys:
             number: int = tid
             return tid if 0 <= number < _SURELY_SMALL or not _is_large(number) else (_LARGE_NUMBER, tid)
         if kind is bytes:
-            return self.bytes_key(tid)
+            return tid if self._form == _AS_BYTES else self.bytes_key(tid)
         return self._unusual_key(tid)
+
+    def keys(self, tids: list[Any]) -> tuple[object, ...]:
+        given = tuple(tids)
+        for tid in given:
+            # Most IDs are their own keys.
+            kind = type(tid)
+            if kind is int:
+                number: int = tid
+                is_own_key = 0 <= number < _SURELY_SMALL
+            else:
+                is_own_key = kind is str or (kind is bytes and self._form == _AS_BYTES)
+            if not is_own_key:
+                return tuple(self.key(tid) for tid in given)
+        return given
 
     def bytes_key(self, raw: bytes) -> object:
         if self._form == _AS_BYTES or len(raw) != 16 or self._form_for(_AS_BYTES) == _AS_BYTES:

@@ -24,7 +24,7 @@ from taskreg.core.router import Route, Router
 from taskreg.core.timers import NEVER, NS_PER_TICK, Entry, TimerHeap
 from taskreg.errors import CapacityExceeded, RegistryClosed
 
-_asyncgen_hooks: Final[Any] = sys.get_asyncgen_hooks
+_asyncgen_hooks: Final[Callable[[], tuple[object, ...]]] = sys.get_asyncgen_hooks
 _copy_context: Final[Any] = copy_context
 # On Python 3.11, asking for the running loop costs a system call. So there a loop is known by the async generator
 # hook that it installs on its thread for each run.
@@ -59,7 +59,8 @@ class Reactor:
         self._coroutines: dict[Any, set[Any]] = {}
         # The driver will look again by this tick, so only an earlier one has to wake it.
         self._wake_tick = NEVER
-        self._needs_attention = False
+        # Whether `attend` has anything to do. The busiest calls look here, to save calling it.
+        self.has_work = False
         self._must_wake = False
         self._discarded: list[object] = []
         self._deferred: list[Callable[[], object]] = []
@@ -95,26 +96,28 @@ class Reactor:
         if tick < self._wake_tick:
             self._wake_tick = tick
             self._must_wake = True
-            self._needs_attention = True
+            self.has_work = True
 
     def disarm(self, entry: Entry) -> bool:
         """Take `entry` off the heap; False if it was not on it."""
         return self.timers.remove(entry)
 
-    def unroute(self, key: object, route: Route) -> None:
-        emptied = self.router.remove(key, route)
+    def unroute(self, keys: tuple[object, ...], route: Route) -> None:
+        """Take `route` off the heap and out of the router."""
+        self.timers.remove(route)
+        emptied = self.router.remove(keys, route)
         if emptied is not None:
             self.discard(emptied)
 
     def discard(self, garbage: object) -> None:
         """Keep what may hold a user's object until the lock is let go."""
         self._discarded.append(garbage)
-        self._needs_attention = True
+        self.has_work = True
 
     def defer(self, call: Callable[[], object]) -> None:
         """Make a call of the library's own once the lock is let go."""
         self._deferred.append(call)
-        self._needs_attention = True
+        self.has_work = True
 
     def _is_idle(self) -> bool:
         return self.pending == 0 and self._running <= 0
@@ -133,23 +136,20 @@ class Reactor:
 
     def origin(self) -> Origin:
         """The caller's loop and context."""
-        shared = self._caller()
+        shared = self._loop_origin
+        mark = _asyncgen_hooks()[0] if _ASKING_IS_SLOW else self._running_loop()
+        if mark is not shared.loop_mark:
+            shared = self._new_caller(mark)
         context = _copy_context()
         return Origin(shared.loop, None, context) if len(context) else shared
 
     def caller_loop(self) -> Any:
         """The event loop that is running in this thread, or None."""
-        return self._caller().loop
-
-    def _caller(self) -> Origin:
-        if _ASKING_IS_SLOW:
-            hooks: tuple[object, ...] = _asyncgen_hooks()
-            mark = hooks[0]
-        else:
-            mark = self._running_loop()
         known = self._loop_origin
-        if mark is known.loop_mark:
-            return known
+        mark = _asyncgen_hooks()[0] if _ASKING_IS_SLOW else self._running_loop()
+        return (known if mark is known.loop_mark else self._new_caller(mark)).loop
+
+    def _new_caller(self, mark: object) -> Origin:
         loop = self._running_loop()
         if loop is None:
             return _NO_LOOP
@@ -164,7 +164,7 @@ class Reactor:
 
     def is_driving(self) -> bool:
         """Whether blocking this thread would stop the timers. A loop that asks is using the registry."""
-        self._caller()
+        self.caller_loop()
         return self.driver.is_driving()
 
     def coroutines_on(self, loop: Any) -> set[Any]:
@@ -177,12 +177,9 @@ class Reactor:
                 self._coroutines.pop(other, None)
         return self._coroutines.setdefault(loop, set())
 
-    def needs_attention(self) -> bool:
-        return self._needs_attention
-
     def attend(self) -> None:
         """Do what could not be done under the lock."""
-        if self._needs_attention:
+        if self.has_work:
             self._attend()
 
     def _attend(self) -> None:
@@ -194,7 +191,7 @@ class Reactor:
             if self._idle_waiters and self._is_idle():
                 calls += self._idle_waiters
                 self._idle_waiters = []
-            self._needs_attention = self._must_wake or len(self._idle_waiters) > 0
+            self.has_work = self._must_wake or len(self._idle_waiters) > 0
         for call in calls:
             call()
         garbage.clear()
@@ -205,7 +202,7 @@ class Reactor:
     def _wake_driver(self) -> None:
         try:
             self._must_wake = False
-            self._caller()
+            self.caller_loop()
             self.driver.wake()
         except BaseException:
             self.wake_again()
@@ -215,13 +212,13 @@ class Reactor:
         """A wake was lost to Ctrl-C or for want of a thread. Later timers count on it, so the next call repeats it."""
         with self.lock:
             self._must_wake = True
-            self._needs_attention = True
+            self.has_work = True
 
     def abandon(self, entry: Entry) -> None:
         """Shut down an entry that nobody can see any more. The collector may call this under any lock."""
         if not self.lock.acquire(False):
             self._abandoned.append(entry)
-            self._needs_attention = True
+            self.has_work = True
             return
         try:
             if self.timers.remove(entry):
@@ -235,7 +232,7 @@ class Reactor:
             if self._is_idle():
                 return False
             self._idle_waiters.append(wake)
-            self._needs_attention = True
+            self.has_work = True
             return True
 
     def stop_waiting(self, wake: Callable[[], object]) -> None:

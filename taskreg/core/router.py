@@ -46,14 +46,14 @@ class SharedRoute(Route):
 @final
 class Router:
     def __init__(self) -> None:
-        self._table: dict[object, Any] = {}
+        self.table: dict[object, Any] = {}
         self._shared: i64 = 0
         self._peak: i64 = 0
         # Made by the first `node_down`, so that a program which never calls that does not pay for it.
         self._by_quorum: dict[Quorum, dict[Route, None]] | None = None
 
     def find(self, key: object) -> Route | None:
-        route: Route | None = self._table.get(key)
+        route: Route | None = self.table.get(key)
         return route
 
     def routes(self, key: object) -> list[Route]:
@@ -66,30 +66,36 @@ class Router:
         found = self.find(key)
         return found is route or (isinstance(found, SharedRoute) and route in found.routes)
 
-    def add(self, key: object, route: Route) -> bool:
-        """False if `route` tracks `key` already."""
-        table = self._table
+    def add(self, keys: tuple[object, ...], route: Route) -> bool:
+        """False if a key is listed twice. Only distinct keys may be given to `remove`."""
+        table = self.table
         size = len(table)
-        found = table.setdefault(key, route)
-        return len(table) > size or self._share(key, found, route)
+        is_distinct = True
+        for key in keys:
+            found = table.setdefault(key, route)
+            if found is not route:
+                is_distinct = self._share(key, found, route) and is_distinct
+                size -= 1
+        return is_distinct and len(table) == size + len(keys)
 
-    def remove(self, key: object, route: Route) -> SharedRoute | None:
+    def remove(self, keys: tuple[object, ...], route: Route) -> list[SharedRoute] | None:
         """Returns what may hold the last reference to a user's ID, to be released outside the lock."""
-        if self._shared:
-            found = self._table[key]
-            if isinstance(found, SharedRoute):
-                return self._unshare(found, route)
-        del self._table[key]
-        return None
-
-    def shrink(self) -> None:
-        """A dict never shrinks by deleting, so a burst would keep its table for good."""
-        size: i64 = len(self._table)
+        table = self.table
+        size: i64 = len(table)
         if size > self._peak:
             self._peak = size
-        elif self._peak > _SMALL_TABLE and size * 64 < self._peak:
-            self._table = dict(self._table)
+        emptied: list[SharedRoute] | None = None
+        for key in keys:
+            if not self._shared or table[key] is route:
+                del table[key]
+            elif self._unshare(table[key], route):
+                emptied = emptied or []
+                emptied.append(table.pop(key))
+        if self._peak > _SMALL_TABLE and size * 64 < self._peak:
+            # A dict never shrinks by deleting, so a burst would keep its table for good.
+            self.table = dict(table)
             self._peak = size
+        return emptied
 
     def await_nodes(self, quorum: Quorum, route: Route) -> None:
         if self._by_quorum is not None:
@@ -119,15 +125,14 @@ class Router:
             found.routes[route] = None
         else:
             # The table's key is replaced by one that the shared route keeps alive.
-            del self._table[key]
-            self._table[key] = SharedRoute(key, found, route)
+            del self.table[key]
+            self.table[key] = SharedRoute(key, found, route)
             self._shared += 1
         return True
 
-    def _unshare(self, shared: SharedRoute, route: Route) -> SharedRoute | None:
+    def _unshare(self, shared: SharedRoute, route: Route) -> bool:
+        """True if no route is left."""
         del shared.routes[route]
-        if shared.routes:
-            return None
-        del self._table[shared.key]
-        self._shared -= 1
-        return shared
+        if not shared.routes:
+            self._shared -= 1
+        return not shared.routes

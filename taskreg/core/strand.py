@@ -194,47 +194,51 @@ class Strand(Route):
             nesting.active -= 1
 
     def _drain(self) -> None:
+        reactor = self._reactor
         interrupt: BaseException | None = None
-        while True:
+        is_resting = False
+        while not is_resting:
             try:
-                if not self._step():
-                    break
+                if self._owes_completion and self._is_done:
+                    self._owes_completion = False
+                    self._complete()
+                with reactor.lock:
+                    step = self._last_step
+                    is_resting = step is None and not (self._owes_completion and self._is_done)
+                    if is_resting:
+                        self._runner = _UNCLAIMED
+                        reactor.end_callbacks()
+                        self._rest()
+                    else:
+                        step = self._dequeue()
+                if step is not None:
+                    step.run()
             except RecursionError:
                 # A callback's own is reported where it is called. This one would come again at every turn.
                 raise
             except BaseException as error:
                 # Ctrl-C or an exit: it goes on up, once nothing is owed.
                 interrupt = error
-        self._reactor.attend()
+        if reactor.has_work:
+            reactor.attend()
         if interrupt is not None:
             raise interrupt
 
-    def _step(self) -> bool:
-        if self._owes_completion and self._is_done:
-            self._owes_completion = False
-            self._complete()
-        reactor = self._reactor
-        with reactor.lock:
-            if self._owes_completion and self._is_done:
-                return True
-            last = self._last_step
-            if last is None:
-                if self._runner != _UNCLAIMED:
-                    self._runner = _UNCLAIMED
-                    reactor.end_callbacks()
-                    self._rest()
-                return False
-            step = last.following
-            assert step is not None
-            if step is last:
-                self._last_step = None
-            else:
-                last.following = step.following
-            step.following = None
+    def _dequeue(self) -> Step | None:
+        """The next step, or None if `_complete` must come first. The lock is held."""
+        last = self._last_step
+        if last is None or (self._owes_completion and self._is_done):
+            return None
+        step = last.following
+        assert step is not None
+        if step is last:
+            self._last_step = None
+        else:
+            last.following = step.following
+        step.following = None
         if not self._is_done:
             self._runner = _threads.get_ident()
-        step.run()
-        return True
+        return step
 
 
 @final

@@ -21,7 +21,7 @@ from taskreg.core.observer import Span
 from taskreg.core.origin import Origin, run_in
 from taskreg.core.reactor import Reactor
 from taskreg.core.strand import Call, Step, Strand
-from taskreg.core.timers import Entry
+from taskreg.core.timers import NEVER, Entry, tick_after
 from taskreg.errors import ErrorCode, TaskError, TaskTimeout
 from taskreg.quorum import explain
 
@@ -35,14 +35,11 @@ class Task(Completion[T]):
     Without success, awaiting it raises a `TaskError` that says who answered and who did not.
     """
 
-    __slots__ = ("_code", "_is_observed", "_on_completion", "_origin", "_time", "_why", "id")
+    __slots__ = ("_code", "_ids_are_bytes", "_is_observed", "_on_completion", "_origin", "_time", "_why", "id")
 
     def __init__(self, reactor: Reactor, on_completion: object) -> None:
         Strand.__init__(self, reactor)
         self._owes_completion = True
-        # The small fields stand together, so that they share one word when compiled.
-        self._code: u8 = SUCCESS
-        self._is_observed = False
         self.id = 0
         # When it began; once it has failed, how long it took.
         self._time = 0
@@ -51,6 +48,10 @@ class Task(Completion[T]):
         self._on_completion = on_completion
         # Captured only by a task that has a callback.
         self._origin: Origin | None = None
+        # The small fields stand together and last, so that they share one word when compiled.
+        self._code: u8 = SUCCESS
+        self._is_observed = False
+        self._ids_are_bytes = False
         if on_completion is not None:
             require_callable(on_completion, "on_completion")
             self._origin = reactor.origin()
@@ -140,13 +141,17 @@ class Task(Completion[T]):
 
     # Starting and ending.
 
-    def _begin(self, now: int, tick: int) -> None:
+    def _begin(self, name: str, delay: int) -> None:
+        """Register it, with a timeout after `delay` nanoseconds, or none if that is -1. `name` is its span's."""
         reactor = self._reactor
-        self._time = now
+        if reactor.observer is not None and not self._is_observed:
+            self._observe(name)
+        now = self._time = reactor.now_ns()
+        tick = NEVER if delay < 0 else tick_after(now, delay)
         with reactor.lock:
             self.id = reactor.admit(True)
             must_run = self._register(tick)
-        if reactor.needs_attention():
+        if reactor.has_work:
             try:
                 reactor.attend()
             except BaseException:
@@ -278,7 +283,6 @@ class Task(Completion[T]):
     # Tracing.
 
     def _observe(self, name: str) -> None:
-        """Call it last in `__init__`."""
         observer = self._reactor.observer
         if observer is not None:
             self._is_observed = True

@@ -43,7 +43,7 @@ class Ballot(Route):
 
     __slots__ = (
         "_agreed", "_answers", "_given_up", "_on_closed", "_reactor", "_refused", "_size", "_unreachable", "_voted",
-        "is_counting", "is_open", "key", "quorum", "repeats", "task", "unasked", "yes_count",
+        "is_counting", "is_open", "keys", "quorum", "repeats", "task", "unasked", "yes_count",
     )  # fmt: skip
 
     def __init__(self, reactor: Reactor, key: object, quorum: Quorum) -> None:
@@ -51,7 +51,7 @@ class Ballot(Route):
         self._later = None
         self._tick = 0
         self._reactor = reactor
-        self.key = key
+        self.keys: tuple[object, ...] = () if key is UNROUTED else (key,)
         self.quorum = quorum
         self.task: VotingTask[Any] | None = None
         self.is_open = False
@@ -78,8 +78,7 @@ class Ballot(Route):
         self.task = task
         self.is_open = True
         self.is_counting = True
-        if self.key is not UNROUTED:
-            reactor.router.add(self.key, self)
+        reactor.router.add(self.keys, self)
         reactor.router.await_nodes(self.quorum, self)
         reactor.arm(self, tick)
 
@@ -93,10 +92,7 @@ class Ballot(Route):
     def close(self) -> None:
         reactor = self._reactor
         self.is_open = False
-        reactor.disarm(self)
-        if self.key is not UNROUTED:
-            reactor.unroute(self.key, self)
-            reactor.router.shrink()
+        reactor.unroute(self.keys, self)
         if self._on_closed is not None:
             for wake in self._on_closed:
                 reactor.defer(wake)
@@ -182,7 +178,7 @@ class Ballot(Route):
         """True if the quorum is won."""
         self._agreed |= bit
         self.yes_count += 1
-        return self.is_won()
+        return self.quorum.wins_with(self._agreed, self.yes_count)
 
     def count_no(self, bit: int, answered: bool) -> u8:
         """The code that the quorum is lost with, or 0 while it can be won."""

@@ -7,13 +7,11 @@ interpreted frame. Arguments are typed `object` and checked by hand, so that bot
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, final
 
 from taskreg.common.checks import whole_number
 from taskreg.common.durations import nanoseconds
 from taskreg.core.ids import id_list
-from taskreg.core.reactor import Reactor
 from taskreg.core.task import Task
 from taskreg.core.timers import NEVER
 from taskreg.quorum.rules import all_of, checked_quorum
@@ -21,16 +19,13 @@ from taskreg.waits.counting import CollectingTask, CountingTask, JudgedTask, Rep
 from taskreg.waits.gather import Calling, GatherTask
 from taskreg.waits.quorum import QuorumTask
 from taskreg.waits.retry import RetryTask
-from taskreg.waits.routing import process_frame, process_response
+from taskreg.waits.routing import ResponseCalls
 from taskreg.waits.sending import Sending
-from taskreg.waits.timer import Timer, start_timer
+from taskreg.waits.timer import Timer
 
 
 @final
-class RegistryCalls:
-    def __init__(self, reactor: Reactor) -> None:
-        self._reactor = reactor
-
+class RegistryCalls(ResponseCalls):
     # mypyc parses keyword-only arguments slowly, so there are none here, and the usual ones come first.
 
     def schedule_once(
@@ -53,7 +48,7 @@ class RegistryCalls:
             task = CountingTask(self._reactor, ids, needed, on_completion)
         else:
             task = JudgedTask(self._reactor, ids, needed, on_completion, condition, on_response, bool(repeats))
-        task._start("responses", delay)
+        task._begin("responses", delay)
         return task
 
     def schedule_quorum(
@@ -101,7 +96,7 @@ class RegistryCalls:
         """Wait for the one reply to a request. See `help(TaskRegistry.expect)`."""
         delay = nanoseconds(timeout, "timeout")
         task: CountingTask = ReplyTask(self._reactor, tid, None if peer is None else all_of((peer,)), on_completion)
-        task._start("expect", delay)
+        task._begin("expect", delay)
         return task
 
     def collect(self, tid: object, window: object, limit: object = None) -> Task[list[Any]]:
@@ -109,33 +104,17 @@ class RegistryCalls:
         task: CountingTask = CollectingTask(
             self._reactor, [tid], NEVER if limit is None else whole_number(limit, "limit"), None
         )
-        task._start("collect", nanoseconds(window, "window"))
+        task._begin("collect", nanoseconds(window, "window"))
         return task
 
     def schedule_retry(self, attempt: object, policy: object, timeout: object = None) -> Task[Any]:
         """Call `attempt()` now, and again by `policy` until it succeeds. See `help(TaskRegistry.schedule_retry)`."""
         task = RetryTask(self._reactor, attempt, policy)
-        task._start(timeout)
+        task._begin("retry", -1 if timeout is None else nanoseconds(timeout, "timeout"))
         return task
 
     def schedule_delayed(self, delay: object, callback: object, *args: object) -> Timer:
         """Call `callback(*args)` once, no sooner than `delay` from now."""
-        return start_timer(self._reactor, delay, callback, args, True)
-
-    def process_response(self, tid: object, message: object, sender: object = None, ok: object = None) -> bool:
-        """Route one response; True if a task took it. See `help(TaskRegistry.process_response)`."""
-        return process_response(self._reactor, tid, message, sender, ok)
-
-    def process_frame(self, data: object) -> bool:
-        """Decode one FlatBuffers `Message`, with no size prefix, and route it; True if a task took it."""
-        return process_frame(self._reactor, data)
-
-    def process_frames(self, frames: Iterable[object]) -> int:
-        """`process_frame` for each of `frames`. Returns how many were taken."""
-        if isinstance(frames, (bytes, bytearray, memoryview)):
-            raise TypeError("process_frames takes a list of frames: cut a stream with FrameReader.feed first")
-        taken = 0
-        for frame in frames:
-            if process_frame(self._reactor, frame):
-                taken += 1
-        return taken
+        timer = Timer(self._reactor, callback, args, True)
+        timer._arm(nanoseconds(delay, "delay"))
+        return timer

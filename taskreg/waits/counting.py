@@ -16,74 +16,48 @@ from taskreg.core.reactor import Reactor
 from taskreg.core.router import MUST_RUN, REPEAT, TAKEN
 from taskreg.core.strand import Step
 from taskreg.core.task import Task
-from taskreg.core.timers import NEVER, tick_after
+from taskreg.core.timers import NEVER
 from taskreg.quorum import explain
 from taskreg.quorum.rules import Quorum
-from taskreg.waits.response_log import ResponseLog
+from taskreg.waits.response_log import UNCOUNTED, ResponseLog
 from taskreg.waits.tally import Tally
 
 
 class CountingTask(Task[Any]):
     """With no callback to consult, a response is counted there and then, under the lock."""
 
-    __slots__ = ("_answers", "_count", "_expected", "_ids_are_bytes", "_keys")
+    __slots__ = ("_answers", "_expected", "_keys")
 
     def __init__(self, reactor: Reactor, tids: list[Any], expected: int, on_completion: object) -> None:
         Task.__init__(self, reactor, on_completion)
         self._ids_are_bytes = len(tids) > 0 and isinstance(tids[0], bytes)
         self._expected = expected
-        self._count = 0
         self._answers: ResponseLog | None = None
-        ids = reactor.ids
-        self._keys = tuple(ids.key(tid) for tid in tids)
-
-    def _start(self, name: str, delay: int) -> None:
-        self._observe(name)
-        now = self._reactor.now_ns()
-        self._begin(now, tick_after(now, delay))
+        self._keys = reactor.ids.keys(tids)
 
     def _register(self, tick: int) -> bool:
-        router = self._reactor.router
-        has_repeats = False
-        for key in self._keys:
-            if not router.add(key, self):
-                has_repeats = True
-        if has_repeats:
-            self._reactor.discard(self._keys)
+        reactor = self._reactor
+        if not reactor.router.add(self._keys, self):
+            reactor.discard(self._keys)
             self._keys = tuple(dict.fromkeys(self._keys))
         if self._expected == 0 and self._counts_plainly():
             return self._end(SUCCESS)
-        self._reactor.arm(self, tick)
+        reactor.arm(self, tick)
         return False
 
     def _detach(self) -> None:
-        reactor = self._reactor
-        reactor.disarm(self)
-        for key in self._keys:
-            reactor.unroute(key, self)
-        reactor.router.shrink()
+        self._reactor.unroute(self._keys, self)
 
     def _offer(self, key: object, message: object, sender: object, ok: bool) -> i64:
         answers = self._answers
         if answers is None:
             answers = self._answers = ResponseLog(self._expected)
-        is_new = answers.is_new(key, sender, message, ok)
-        if not is_new:
-            if not self._passes_repeat(sender):
-                answers.note_repeat()
-                return REPEAT
-            if not ok:
-                answers.keep_refusal(key, sender, message)
+        if not (answers.add_ok(key, sender, message) if ok else answers.add_refusal(key, sender, message)):
+            answers.note_repeat()
+            return REPEAT
         if self._is_observed:
             self._note_vote(self._name((key, sender)), ok)
-        return TAKEN | MUST_RUN if self._take(answers, key, message, sender, ok, is_new) else TAKEN
-
-    def _take(self, answers: ResponseLog, key: object, message: object, sender: object, ok: bool, is_new: bool) -> bool:
-        if not ok:
-            return False
-        answers.log(key, sender, message)
-        self._count += 1
-        return self._count >= self._expected and self._end(SUCCESS)
+        return TAKEN | MUST_RUN if ok and answers.count >= self._expected and self._end(SUCCESS) else TAKEN
 
     def _counts_plainly(self) -> bool:
         """Whether reaching `expected` is what completes it."""
@@ -93,7 +67,7 @@ class CountingTask(Task[Any]):
         return False
 
     def _received(self) -> int:
-        return self._count
+        return 0 if self._answers is None else self._answers.count
 
     def _responses(self) -> list[Any]:
         return [] if self._answers is None else self._answers.counted()
@@ -132,7 +106,7 @@ class CountingTask(Task[Any]):
         clauses += explain.together(self._silent(), self._silence())
         goal = "collected" if self._expected == NEVER else f"of {self._expected}"
         repeats = 0 if self._answers is None else self._answers.repeats
-        return explain.account(f"{self._count} {goal}", elapsed, clauses, repeats)
+        return explain.account(f"{self._received()} {goal}", elapsed, clauses, repeats)
 
     def _silence(self) -> str:
         return "silent"
@@ -173,14 +147,11 @@ class ReplyTask(CountingTask):
             if sender is not None and sender not in peer.positions:
                 return 0
             sender = peer.keys[0]
-        return CountingTask._offer(self, key, message, sender, ok)
-
-    def _take(self, answers: ResponseLog, key: object, message: object, sender: object, ok: bool, is_new: bool) -> bool:
+        outcome = CountingTask._offer(self, key, message, sender, ok)
         if ok:
-            return CountingTask._take(self, answers, key, message, sender, ok, is_new)
-        if isinstance(message, BaseException):
-            self._why = message
-        return self._end(REFUSED)
+            return outcome
+        self._why = message if isinstance(message, BaseException) else None
+        return TAKEN | MUST_RUN if self._end(REFUSED) else TAKEN
 
     def _node_down(self, node: object) -> bool:
         return not self._is_done and self._end(UNREACHABLE)
@@ -215,6 +186,7 @@ class JudgedTask(CountingTask):
         self._on_response = on_response
         self._tally = None if on_response is None else Tally()
         self._passes_all = repeats
+        self._count = 0
         self._context = self._own_origin().context
         if condition is not None:
             require_callable(condition, "condition")
@@ -230,10 +202,22 @@ class JudgedTask(CountingTask):
         # Whoever counts for themselves, and wants more than there are IDs, must see each nameless response.
         return self._expected > len(self._keys)
 
-    def _take(self, answers: ResponseLog, key: object, message: object, sender: object, ok: bool, is_new: bool) -> bool:
-        if ok and is_new:
-            answers.log_mark(key, sender)
-        return self._post(Judgement(self, answers, message, ok))
+    def _offer(self, key: object, message: object, sender: object, ok: bool) -> i64:
+        answers = self._answers
+        if answers is None:
+            answers = self._answers = ResponseLog(self._expected)
+        if not (answers.add_ok(key, sender, UNCOUNTED) if ok else answers.add_refusal(key, sender, message)):
+            if not self._passes_repeat(sender):
+                answers.note_repeat()
+                return REPEAT
+            if not ok:
+                answers.keep_refusal(key, sender, message)
+        if self._is_observed:
+            self._note_vote(self._name((key, sender)), ok)
+        return TAKEN | MUST_RUN if self._post(Judgement(self, answers, message, ok)) else TAKEN
+
+    def _received(self) -> int:
+        return self._count
 
     def _judge(self, answers: ResponseLog, message: object, ok: bool) -> None:
         if self._is_done:
@@ -244,20 +228,22 @@ class JudgedTask(CountingTask):
                 count = self._count + 1 if ok else self._count
             else:
                 returned = run_in(self._context, self._on_response, message, tally)
-                if returned is not tally:
+                if returned is not None and returned is not tally:
                     self._decisive(returned, "on_response")
                 count = tally.value
             with self._reactor.lock:
                 if self._is_done:
                     return
                 if count > self._count:
-                    answers.log_message(message)
+                    answers.add_counted(message)
                 self._count = count
             if self._condition is None:
                 is_complete = count >= self._expected
             else:
                 returned = run_in(self._context, self._condition, count, self._expected)
-                is_complete = bool(self._decisive(returned, "condition"))
+                is_complete = returned is True or (
+                    returned is not False and bool(self._decisive(returned, "condition"))
+                )
         except BaseException as error:
             self._fail(error)
             return

@@ -23,7 +23,6 @@ from taskreg.core.origin import run_in
 from taskreg.core.reactor import Reactor
 from taskreg.core.strand import Step
 from taskreg.core.task import Task
-from taskreg.core.timers import tick_after
 from taskreg.quorum import explain
 from taskreg.quorum.rules import Quorum
 from taskreg.quorum.verdict import Votes
@@ -68,7 +67,7 @@ class Asker(Step):
 class QuorumTask(VotingTask[Outcome]):
     """A `Task` that waits for named nodes, and can also wait for those that answer after it is decided."""
 
-    __slots__ = ("_accept", "_asker", "_ballot", "_failures", "_id_is_bytes", "_on_answer")
+    __slots__ = ("_accept", "_asker", "_ballot", "_failures", "_on_answer")
 
     def __init__(
         self, reactor: Reactor, key: object, quorum: Quorum, on_completion: object, accept: object, on_answer: object
@@ -78,7 +77,6 @@ class QuorumTask(VotingTask[Outcome]):
         self._failures: dict[object, BaseException] | None = None
         self._accept = accept
         self._on_answer = on_answer
-        self._id_is_bytes = False
         Task.__init__(self, reactor, on_completion)
         if accept is not None:
             require_callable(accept, "accept")
@@ -138,9 +136,8 @@ class QuorumTask(VotingTask[Outcome]):
         if asker is not None:
             asker.prepare()
             self._asker = asker
-        self._id_is_bytes = id_is_bytes
-        now = self._reactor.now_ns()
-        self._begin(now, tick_after(now, delay))
+        self._ids_are_bytes = id_is_bytes
+        self._begin("quorum", delay)
 
     def _register(self, tick: int) -> bool:
         self._ballot.open(self, tick)
@@ -268,8 +265,7 @@ class QuorumTask(VotingTask[Outcome]):
         return self._ballot.responses()
 
     def _tids(self) -> list[Any]:
-        key = self._ballot.key
-        return [] if key is UNROUTED else [id_of(key, self._id_is_bytes)]
+        return [id_of(key, self._ids_are_bytes) for key in self._ballot.keys]
 
     def _votes(self) -> Votes:
         with self._reactor.lock:

@@ -15,7 +15,7 @@ from taskreg.core.origin import run_in
 from taskreg.core.reactor import Reactor
 from taskreg.core.strand import Call
 from taskreg.core.task import DelayedStep, Task
-from taskreg.core.timers import NEVER, tick_after
+from taskreg.core.timers import tick_after
 from taskreg.quorum import explain
 
 
@@ -36,14 +36,8 @@ class RetryTask(Task[Any]):
         self._is_out_of_budget = False
         self._own_origin()
 
-    def _start(self, timeout: object) -> None:
-        now = self._reactor.now_ns()
-        # With no timeout it still waits on the heap, which is where `close` finds it.
-        tick = NEVER if timeout is None else tick_after(now, nanoseconds(timeout, "timeout"))
-        self._observe("retry")
-        self._begin(now, tick)
-
     def _register(self, tick: int) -> bool:
+        # With no timeout it still waits on the heap, which is where `close` finds it.
         self._reactor.arm(self, tick)
         return self._post(Call(self._try, ()))
 

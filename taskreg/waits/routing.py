@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from mypy_extensions import i64
@@ -16,48 +17,67 @@ from taskreg.quorum.answers import is_bare, is_ok
 from taskreg.wire.message import Message, decode
 
 
-def process_response(reactor: Reactor, tid: object, message: Any, sender: object, ok: object) -> bool:
-    key = reactor.ids.key(tid)
-    if isinstance(message, Message):
+class ResponseCalls:
+    """The registry's calls that take responses. `calls.py` says why they stand apart from it."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+
+    def process_response(self, tid: object, message: Any, sender: object = None, ok: object = None) -> bool:
+        """Route one response; True if a task took it. See `help(TaskRegistry.process_response)`."""
+        reactor = self._reactor
+        key = tid if type(tid) is str else reactor.ids.key(tid)
+        if isinstance(message, Message):
+            if not message.is_response:
+                return _unmatched(reactor)
+            if sender is None:
+                sender = message.sender
+            is_yes = message.ok if ok is None else bool(ok)
+        elif is_bare(message):
+            is_yes = ok is None or bool(ok)
+        elif type(message) is dict or attribute(message, "TransactionId", None) is None:
+            if sender is None and type(message) is not dict:
+                sender = attribute(message, "sender", None)
+            is_yes = is_ok(message) if ok is None else bool(ok)
+        else:
+            # flatc's bindings, known by their shape so that they need not be imported.
+            if message.Kind() != 0:
+                return _unmatched(reactor)
+            if sender is None:
+                sender = (message.Sender() or b"").decode()
+            is_yes = bool(message.Status() == 0 if ok is None else ok)
+        if isinstance(sender, str) and not sender:
+            sender = None
+        elif sender is not None and type(sender) is not str:
+            sender = key_of(sender, "a sender")
+        outcome = route(reactor, key, message, sender, is_yes)
+        if outcome & NAMELESS:
+            raise TypeError("a quorum needs to know who answered: give the message a sender, or pass sender=")
+        return outcome & TAKEN != 0
+
+    def process_frame(self, data: object) -> bool:
+        """Decode one FlatBuffers `Message`, with no size prefix, and route it; True if a task took it."""
+        reactor = self._reactor
+        try:
+            message = decode(data)
+        except ProtocolError:
+            return _malformed(reactor)
         if not message.is_response:
             return _unmatched(reactor)
-        if sender is None:
-            sender = message.sender
-        is_yes = message.ok if ok is None else bool(ok)
-    elif is_bare(message):
-        is_yes = ok is None or bool(ok)
-    elif type(message) is dict or attribute(message, "TransactionId", None) is None:
-        if sender is None and type(message) is not dict:
-            sender = attribute(message, "sender", None)
-        is_yes = is_ok(message) if ok is None else bool(ok)
-    else:
-        # flatc's bindings, known by their shape so that they need not be imported.
-        if message.Kind() != 0:
-            return _unmatched(reactor)
-        if sender is None:
-            sender = (message.Sender() or b"").decode()
-        is_yes = bool(message.Status() == 0 if ok is None else ok)
-    if isinstance(sender, str) and not sender:
-        sender = None
-    elif sender is not None and type(sender) is not str:
-        sender = key_of(sender, "a sender")
-    outcome = route(reactor, key, message, sender, is_yes)
-    if outcome & NAMELESS:
-        raise TypeError("a quorum needs to know who answered: give the message a sender, or pass sender=")
-    return outcome & TAKEN != 0
+        outcome = route(reactor, reactor.ids.bytes_key(message.raw_id), message, message.sender or None, message.ok)
+        if outcome & NAMELESS:
+            _malformed(reactor)
+        return outcome & TAKEN != 0
 
-
-def process_frame(reactor: Reactor, data: object) -> bool:
-    try:
-        message = decode(data)
-    except ProtocolError:
-        return _malformed(reactor)
-    if not message.is_response:
-        return _unmatched(reactor)
-    outcome = route(reactor, reactor.ids.bytes_key(message.raw_id), message, message.sender or None, message.ok)
-    if outcome & NAMELESS:
-        _malformed(reactor)
-    return outcome & TAKEN != 0
+    def process_frames(self, frames: Iterable[object]) -> int:
+        """`process_frame` for each of `frames`. Returns how many were taken."""
+        if isinstance(frames, (bytes, bytearray, memoryview)):
+            raise TypeError("process_frames takes a list of frames: cut a stream with FrameReader.feed first")
+        taken = 0
+        for frame in frames:
+            if self.process_frame(frame):
+                taken += 1
+        return taken
 
 
 def route(reactor: Reactor, key: object, message: object, sender: object, ok: bool) -> i64:
@@ -65,7 +85,7 @@ def route(reactor: Reactor, key: object, message: object, sender: object, ok: bo
     sharers: list[Route] | None = None
     outcome: i64 = 0
     with reactor.lock:
-        target = reactor.router.find(key)
+        target: Route | None = reactor.router.table.get(key)
         if target is None:
             reactor.counts.note_unmatched()
             return 0
@@ -79,7 +99,7 @@ def route(reactor: Reactor, key: object, message: object, sender: object, ok: bo
         return _route_to_each(reactor, sharers, key, message, sender, ok)
     if outcome & MUST_RUN:
         target._run()
-    else:
+    elif reactor.has_work:
         reactor.attend()
     return outcome
 

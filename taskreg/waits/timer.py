@@ -16,7 +16,17 @@ from taskreg.core.timers import Entry, tick_after
 class Timer(Entry):
     """A handle on a delayed callback. As a context manager, it is cancelled on leaving."""
 
-    __slots__ = ("_args", "_callback", "_counted", "_is_cancelled", "_lone_arg", "_origin", "_reactor", "id")
+    __slots__ = (
+        "_args",
+        "_callback",
+        "_counted",
+        "_is_cancelled",
+        "_lone_arg",
+        "_origin",
+        "_reactor",
+        "_repeats",
+        "id",
+    )
 
     def __init__(self, reactor: Reactor, callback: object, args: tuple[object, ...], counted: bool) -> None:
         self._earlier = None
@@ -26,6 +36,7 @@ class Timer(Entry):
         self._is_cancelled = False
         # The library's own timers are not `pending`, and do not use up `max_pending`.
         self._counted = counted
+        self._repeats = False
         # Each object that a pending timer keeps is more work for the collector, so one argument goes unwrapped.
         self._lone_arg = len(args) == 1
         self._args: Any = args[0] if len(args) == 1 else args
@@ -47,10 +58,11 @@ class Timer(Entry):
         """True if it was pending, and so will not run."""
         reactor = self._reactor
         with reactor.lock:
-            if not reactor.disarm(self):
+            if not reactor.timers.remove(self):
                 return False
             self._shut_down()
-        reactor.attend()
+        if reactor.has_work:
+            reactor.attend()
         return True
 
     def reschedule(self, delay: Duration) -> bool:
@@ -76,37 +88,39 @@ class Timer(Entry):
         reactor = self._reactor
         now = reactor.now_ns()
         with reactor.lock:
-            was_pending = reactor.disarm(self)
-            if not was_pending:
+            was_pending = self._later is not None
+            if was_pending:
+                reactor.timers.remove(self)
+            else:
                 fresh_id = reactor.admit(self._counted)
                 if self.id == 0:
                     self.id = fresh_id
                 self._is_cancelled = False
-            self._link(now, delay)
-        try:
-            reactor.attend()
-        except BaseException:
-            # The driver could not be woken, and a call that raises registers nothing.
-            if not was_pending:
-                self.cancel()
-            raise
+            reactor.arm(self, self._due_tick(now, delay) if self._repeats else tick_after(now, delay))
+        if reactor.has_work:
+            try:
+                reactor.attend()
+            except BaseException:
+                # The driver could not be woken, and a call that raises registers nothing.
+                if not was_pending:
+                    self.cancel()
+                raise
         return was_pending
 
-    def _link(self, now: int, delay: int) -> None:
-        self._reactor.arm(self, tick_after(now, delay))
+    def _due_tick(self, now: int, delay: int) -> int:
+        """For a timer that repeats, and so must remember when its beat was due."""
+        raise NotImplementedError
 
     def _shut_down(self) -> bool:
         self._is_cancelled = True
-        self._expire_for_good()
+        if self._counted:
+            self._reactor.dismiss()
         return False
 
     def _expire(self) -> bool:
-        self._expire_for_good()
-        return True
-
-    def _expire_for_good(self) -> None:
         if self._counted:
             self._reactor.dismiss()
+        return True
 
     def _run(self) -> None:
         origin = self._origin
@@ -135,20 +149,21 @@ class RepeatingTimer(Timer):
         self, reactor: Reactor, callback: object, args: tuple[object, ...], counted: bool, interval: int
     ) -> None:
         Timer.__init__(self, reactor, callback, args, counted)
+        self._repeats = True
         self._interval = interval
         self._due = 0
         self._last_beat: Follower | None = None
 
-    def _link(self, now: int, delay: int) -> None:
+    def _due_tick(self, now: int, delay: int) -> int:
         self._due = now + delay
-        Timer._link(self, now, delay)
+        return tick_after(now, delay)
 
     def _started(self, coroutine: Follower | None) -> None:
         self._last_beat = coroutine
 
     def _expire(self) -> bool:
         missed = max(0, self._reactor.now_ns() - self._due) // self._interval
-        self._link(self._due, (missed + 1) * self._interval)
+        self._reactor.arm(self, self._due_tick(self._due, (missed + 1) * self._interval))
         # A slow coroutine misses beats as a slow function does, instead of piling up.
         last = self._last_beat
         return last is None or last.is_done or bool(last.loop.is_closed())

@@ -18,7 +18,7 @@ from taskreg.common.keys import key_of, value_of
 from taskreg.core.counts import SUCCESS
 from taskreg.core.reactor import Reactor
 from taskreg.core.task import Task
-from taskreg.core.timers import Entry, tick_after
+from taskreg.core.timers import Entry
 from taskreg.errors import ErrorCode
 from taskreg.quorum import explain
 from taskreg.quorum.progress import Progress
@@ -74,7 +74,7 @@ class Watermark:
         """A task that gives `value` once that is at least `offset`. Waits end in the order of their offsets."""
         delay = nanoseconds(timeout, "timeout")
         task = OffsetTask(self._reactor, self._progress, self._waits, whole_number(offset, "offset"), on_completion)
-        task._start(delay)
+        task._begin("watermark", delay)
         return task
 
     def reconfigure(self, quorum: Quorum) -> None:
@@ -143,11 +143,6 @@ class OffsetTask(Task[int]):
         self._final_quorum: Quorum | None = None
         self._final_offsets: dict[object, int] | None = None
 
-    def _start(self, delay: int) -> None:
-        self._observe("watermark")
-        now = self._reactor.now_ns()
-        self._begin(now, tick_after(now, delay))
-
     def _register(self, tick: int) -> bool:
         if self._progress.value >= self._offset:
             return self._end(SUCCESS)
@@ -160,7 +155,7 @@ class OffsetTask(Task[int]):
         return self._end(SUCCESS) if self._progress.value >= self._offset else Task._time_out(self)
 
     def _detach(self) -> None:
-        self._reactor.disarm(self)
+        self._reactor.timers.remove(self)
         if self._place is not None:
             self._waits.remove(self._place)
         progress = self._progress

@@ -68,6 +68,13 @@ def vote(order, sender, ok, is_joined):
     committed(work)
 
 
+def vote_at(instant, *given):
+    # It connects first, which would otherwise make it late every time.
+    committed(lambda connection: None)
+    time.sleep(max(0, instant - time.monotonic()))
+    vote(*given)
+
+
 def take(order, slow_votes):
     def declare(connection):
         record(connection, order, "placed")
@@ -87,7 +94,8 @@ def take(order, slow_votes):
         vote(*each)
     committed(declare)
     if last is not None:
-        slow_votes.append(threading.Timer(SHORT_WAIT + chance.uniform(-0.02, 0.01), vote, last))
+        instant = time.monotonic() + SHORT_WAIT + chance.uniform(-0.03, 0.005)
+        slow_votes.append(threading.Thread(target=vote_at, args=(instant, *last)))
         slow_votes[-1].start()
     for each in votes[early:]:
         vote(*each)
@@ -100,8 +108,8 @@ def take_orders(share, count):
     slow_votes = []
     for order in range(first, count, 4):
         take(order, slow_votes)
-    for timer in slow_votes:
-        timer.join()
+    for thread in slow_votes:
+        thread.join()
     open(f"done-{os.getpid()}", "w").close()
 
 

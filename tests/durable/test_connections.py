@@ -16,7 +16,18 @@ from taskreg.jobs.databases.protocol import Raced
 
 TABLE = "CREATE TABLE taskreg_things (id {name} PRIMARY KEY, number BIGINT, note TEXT, data {blob})"
 INSERT = "INSERT INTO taskreg_things (id, number, note, data) VALUES (?, (? + 0), ?, ?) ON CONFLICT (id) DO NOTHING"
-AWKWARD = ["", "NULL", "None", 'a"b', "a\\b", "{a,b}", " ? % ", "5 € 🎉 é", "\x1a0020ac", "taskreg_things"]
+AWKWARD = [
+    "",
+    "NULL",
+    "None",
+    'a"b',
+    "a\\b",
+    "{a,b}",
+    " ? % ",
+    "5 € 🎉 é 注文 ¥ ‾ \uff5e",
+    "\x1a0020ac",
+    "taskreg_things",
+]
 
 
 def with_table(stack, url):
@@ -38,7 +49,7 @@ def add(connection, name):
     connection.write(INSERT, (name, 1, None, None))
 
 
-@pytest.mark.parametrize("encoding", ["sqlite", "UTF8", "LATIN1", "WIN1251", "SQL_ASCII"])
+@pytest.mark.parametrize("encoding", ["sqlite", "UTF8", "LATIN1", "EUC_JP", "SQL_ASCII"])
 def test_values_come_back_as_they_went_in_any_encoding(request, encoding):
     site = request.getfixturevalue("sqlite" if encoding == "sqlite" else "postgres")
     database = with_table(site, site.url if encoding == "sqlite" else site.server.new_database(encoding))

@@ -104,6 +104,19 @@ def test_in_virtual_time_a_django_test_cases_own_transaction_hides_no_job(jobs, 
     TestCase._rollback_atomics(atomics)
 
 
+@pytest.mark.parametrize("library", ["django-postgres"])
+def test_an_async_form_joins_the_transaction_of_the_django_code_that_called_it(site, jobs, app):
+    from asgiref.sync import async_to_sync
+
+    declare = async_to_sync(jobs.schedule_durable_async)
+    with app.transaction():
+        declare("kept", "responses", connection=app.connection)
+        with abandoned(), app.savepoint():
+            declare("undone", "responses", connection=app.connection)
+            raise Abandon
+    assert [job.id for job in jobs.store.jobs()] == ["kept"]
+
+
 @each_library
 def test_votes_and_cancels_count_only_once_committed_and_then_wake_the_scheduler(jobs, app):
     with jobs:

@@ -34,6 +34,6 @@ def growth():
 
 
 if __name__ == "__main__":
-    # The tests' packages have the names of this folder's modules.
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+    # This folder's modules would hide the tests' packages of the same names.
+    sys.path.remove(str(Path(__file__).resolve().parent))
     run_sections(growth)

@@ -7,10 +7,11 @@ calls are offered at a fixed rate, whether or not they are answered, as independ
 import asyncio
 import contextlib
 import logging
-import resource
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import uvloop
 from harness import figure, heading, row, shared
@@ -31,7 +32,8 @@ MIB = 2**20
 
 
 def peak_memory():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """Linux only. `getrusage` would not do: a child starts with its parent's peak."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 async def serve(url):

@@ -1,5 +1,6 @@
 """Runs whole programs, as a user would."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,8 +20,10 @@ def output_of(*arguments, cwd=None):
 
 def released(folder, *paths):
     """`folder`, filled with those paths as release 0.1 had them."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, *paths], capture_output=True)
-    if archive.returncode:
+    archive = shutil.which("git") and subprocess.run(
+        ["git", "-C", ROOT, "archive", RELEASE, *paths], capture_output=True
+    )
+    if not archive or archive.returncode:
         pytest.skip(f"needs the git history, for commit {RELEASE}")
     folder.mkdir(exist_ok=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)

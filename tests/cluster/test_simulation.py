@@ -185,3 +185,7 @@ def test_the_simulation_catches_a_member_that_votes_twice():
         for seed in range(200):
             network = stormy(seed)
             network.run(elect(network, Fickle))
+
+
+def test_a_freeze_is_noticed_though_a_turn_was_due():
+    simulate(9326)

@@ -91,7 +91,7 @@ def test_the_bytes_are_those_of_the_specification():
         ({"b", "a", 1}, "c70702 01 93 01a161a162"),
         (frozenset(), "d502 02 90"),
     ],
-    ids=str,
+    ids=lambda value: type(value).__name__,
 )
 def test_tagged_values_have_the_bytes_of_the_specification_and_keep_their_type(value, expected):
     assert pack(value) == bytes.fromhex(expected)

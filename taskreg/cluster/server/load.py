@@ -53,6 +53,7 @@ class Load:
 
     def worked(self, began: int, ended: int) -> None:
         """Handlers kept the loop between these times."""
+        self.awake(began)
         self._busy += ended - began
         self._awake_at = ended
         if ended - began >= _STALL_NS:

@@ -38,7 +38,7 @@ REFUSALS = [
 ACKS = [httpx.Response(204), {"ok": True}, {}, UserDict(), SimpleNamespace(), Result(True), None, 0, False, "", []]
 
 
-@pytest.mark.parametrize("message", REFUSALS, ids=repr)
+@pytest.mark.parametrize("message", REFUSALS, ids=lambda value: type(value).__name__)
 def test_a_failure_is_a_refusal_in_every_kind_of_wait(tasks, message):
     quorum, counted, reply = tasks.schedule_quorum("x", THREE), tasks.schedule_once("x", 1), tasks.expect("x")
     for node in "ab":
@@ -47,7 +47,7 @@ def test_a_failure_is_a_refusal_in_every_kind_of_wait(tasks, message):
     assert (counted.done(), counted.refused) == (False, {"a": message, "b": message})
 
 
-@pytest.mark.parametrize("message", ACKS, ids=repr)
+@pytest.mark.parametrize("message", ACKS, ids=lambda value: type(value).__name__)
 def test_anything_else_is_an_ack(tasks, message):
     task = tasks.expect("x")
     tasks.process_response("x", message)
@@ -159,7 +159,7 @@ SAME = [
 ]
 
 
-@pytest.mark.parametrize(("registered", "answered"), SAME, ids=repr)
+@pytest.mark.parametrize(("registered", "answered"), SAME, ids=lambda value: type(value).__name__)
 def test_equal_ids_are_one_id(tasks, registered, answered):
     task = tasks.schedule_once([registered, "other"], 2)
     assert task.silent == [registered, "other"]

@@ -36,7 +36,7 @@ class Owner:
         return self.ask(workers, **capacity).claims
 
     def report(self, claim, action, **more):
-        return self.exchange([report_of(claim, action)._replace(**more)]).fenced.get(claim.epoch)
+        return self.exchange([report_of(claim, action)._replace(**more)]).fenced.get((claim.id, claim.epoch))
 
     def work(self, action=Action.SUCCEED, workers=1, **capacity):
         """Claim and finish until nothing is due. Returns the claims."""

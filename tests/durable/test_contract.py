@@ -439,7 +439,7 @@ def test_an_exchange_passes_over_what_an_open_transaction_has_locked(postgres):
         assert a.jobs.cancel("held", connection=theirs) and a.jobs.cancel("child", connection=theirs)
         a.declare("unseen", after="parent", connection=theirs)
         reply = a.exchange([report_of(claim, Action.SUCCEED) for claim in (held, parent)], 9)
-        assert (reply.deferred, ids(reply.claims)) == ({held.epoch}, ["sibling"])
+        assert (reply.deferred, ids(reply.claims)) == ({(held.id, held.epoch)}, ["sibling"])
         theirs.rollback()
     assert a.report(held, Action.SUCCEED) is None and ids(a.claim(9)) == ["child"]
 

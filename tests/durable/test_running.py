@@ -67,6 +67,33 @@ def test_two_claims_with_one_epoch_cost_no_worker(sqlite):
             assert {job.result(PATIENCE) for job in handles} == {0, 1}
 
 
+def test_a_void_claim_does_not_stop_another_jobs_claim_with_the_same_epoch(sqlite):
+    jobs = sqlite.scheduler(2)
+    exchange, started, release = jobs.store.exchange, [], threading.Event()
+
+    def repeating(*arguments):
+        reply = exchange(*arguments)
+        for claim in reply.claims:
+            sqlite.sql(f"UPDATE taskreg_jobs SET epoch = 1 WHERE id = '{claim.id}'")
+        reply.claims = [claim._replace(epoch=1) for claim in reply.claims]
+        return reply
+
+    @jobs.handler
+    def work():
+        started.append(current_job().id)
+        return release.wait(PATIENCE)
+
+    jobs.store.exchange = repeating
+    with jobs:
+        kept, dropped = (jobs.schedule_durable(name, work) for name in ("kept", "dropped"))
+        until(lambda: len(started) == 2)
+        dropped.cancel()
+        until(lambda: jobs.stats().fenced)
+        release.set()
+        assert kept.result(PATIENCE) is True
+    assert (jobs.stats().fenced, sorted(started)) == (1, ["dropped", "kept"])
+
+
 def test_callbacks_and_futures_hear_of_an_ending_in_another_scheduler(site):
     idle, seen = site.scheduler(), []
     done, dropped = idle.schedule_durable("done", "work"), idle.schedule_durable("dropped", "work", delay=3600)

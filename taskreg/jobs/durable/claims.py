@@ -102,7 +102,8 @@ class Claims:
             for change in reply.changes:
                 self._record(change, jobs.get((change.id, change.epoch)))
             for claim, report in zip(sent, reports):  # noqa: B905
-                if claim.epoch not in reply.deferred and self._settle(claim, report, reply, asked_at):
+                is_deferred = bool(reply.deferred) and (claim.claim.id, claim.epoch) in reply.deferred
+                if not is_deferred and self._settle(claim, report, reply, asked_at):
                     results[claim.claim.id] = report.result
             self._start(reply, called, asked_at, is_traced)
         if self.poller.has_waiters():
@@ -176,7 +177,7 @@ class Claims:
         """The store has taken a report. True if that was of a success, and counts."""
         job = self.held[claim]
         action = report.action
-        refusal = reply.fenced.get(claim.epoch) if reply.fenced else None
+        refusal = reply.fenced.get((claim.claim.id, claim.epoch)) if reply.fenced else None
         if refusal is not None and not claim.is_spent:
             claim.spend()
             self.engine.journal.fenced += 1

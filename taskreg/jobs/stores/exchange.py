@@ -103,13 +103,13 @@ class Exchange:
         for report in self._reports:
             claim = report.claim
             if claim.id in locked:
-                reply.deferred.add(claim.epoch)
+                reply.deferred.add((claim.id, claim.epoch))
                 transaction.wake_by(transaction.now + LOCKED_WAIT)
                 continue
             row = rows.get(claim.id)
             loss = "the job was removed" if row is None else self._take_report(transaction, report, row)
             if loss is not None:
-                reply.fenced[claim.epoch] = Fenced(f"the claim with epoch {claim.epoch} is void: {loss}")
+                reply.fenced[claim.id, claim.epoch] = Fenced(f"the claim with epoch {claim.epoch} is void: {loss}")
 
     def _take_report(self, transaction: Transaction, report: Report, row: Row) -> str | None:
         """Returns why the claim is void, if it is."""

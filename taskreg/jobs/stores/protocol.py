@@ -199,10 +199,10 @@ class Contender(NamedTuple):
 class Reply:
     now: int
     claims: list[Claim] = field(default_factory=list)
-    # By epoch: the claims that are no longer their holder's.
-    fenced: dict[int, Fenced] = field(default_factory=dict)
-    # The epochs of reports that were not applied, since another transaction has the row. Send them at `next_wake`.
-    deferred: set[int] = field(default_factory=set)
+    # The claims that are no longer their holder's, by ID and epoch: a store that lost commits might repeat an epoch.
+    fenced: dict[tuple[str, int], Fenced] = field(default_factory=dict)
+    # Those whose reports were not applied, since another transaction has the row. Send them at `next_wake`.
+    deferred: set[tuple[str, int]] = field(default_factory=set)
     changes: list[Change] = field(default_factory=list)
     # Due jobs that this process can never run, one for each cause.
     stranded: list[Change] = field(default_factory=list)

@@ -22,13 +22,13 @@ _LOW_59_BITS: Final = (1 << 59) - 1
 def checked_dict(pairs: list[Any]) -> dict[Any, Any]:
     """`dict(pairs)`, or ValueError if their keys collide."""
     if len(pairs) > MAX_COLLISIONS:
-        _check_dict_keys([pair[0] for pair in pairs])
+        check_dict_keys([pair[0] for pair in pairs])
     return dict(pairs)
 
 
 def checked_members(members: list[Any]) -> dict[Any, None]:
     """A dict of `members` from which a set or frozenset is quickly made, or ValueError if they collide."""
-    _check_dict_keys(members)
+    check_dict_keys(members)
     distinct = dict.fromkeys(members)
     # A set that is made from a dict sizes its table once, so there is only one table to rehearse.
     slots: i64 = 8
@@ -40,7 +40,18 @@ def checked_members(members: list[Any]) -> dict[Any, None]:
     return distinct
 
 
-def _check_dict_keys(keys: list[Any]) -> None:
+def check_growing_set(members: list[Any]) -> None:
+    """ValueError if they collide in a set to which they are added one by one."""
+    hashes = [hash(member) for member in members]
+    # It grows by up to four times, so any of these sizes may be one that it has.
+    slots: i64 = 32
+    while slots <= 8 * len(members):
+        _rehearse(members, hashes, slots, _SET_RUN)
+        slots *= 2
+
+
+def check_dict_keys(keys: list[Any]) -> None:
+    """ValueError if they collide in a dict."""
     if len(keys) <= MAX_COLLISIONS or all(type(key) is str for key in keys):
         return
     hashes = [hash(key) for key in keys]

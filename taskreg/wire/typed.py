@@ -21,6 +21,7 @@ from uuid import UUID
 from msgpack import ExtType
 
 from taskreg.common.text import plain
+from taskreg.wire.typed_keys import Table, check_keys, tables_in
 from taskreg.wire.values import is_pydantic_model, is_struct
 
 T = TypeVar("T")
@@ -31,10 +32,18 @@ _CONVERTED = (enum.Enum, tuple, set, frozenset, UUID, Decimal, date, time, timed
 def convert(value: object, kind: type[T]) -> T:
     """`value`, which is plain data, as a `kind`. ValueError, which names the field, if it does not fit."""
     try:
+        for table in tables_in(kind):
+            check_keys(value, table, _builder(table))
         made: T = (_convert_with_pydantic if _is_pydantic(kind) else _convert_with_msgspec)(kind, value)
     except ValueError as error:
         raise ValueError(f"not a valid {_name(kind)}: {plain(error, 500)}") from None
     return made
+
+
+def _builder(table: Table) -> Callable[[object], Any]:
+    if table.is_pydantic:
+        return lambda value: _validator(table.kind)(value, strict=False, by_name=True)
+    return functools.partial(_convert_with_msgspec, table.kind)
 
 
 def _convert_with_msgspec(kind: type[T], value: object) -> T:

@@ -2,16 +2,22 @@
 
 import random
 import sys
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from typing import Annotated, Generic, TypedDict, TypeVar
 from uuid import UUID
 
 import msgpack
+import msgspec
+import pydantic
 import pytest
 
+from taskreg import Message
 from taskreg.errors import ProtocolError
 from taskreg.wire.collisions import _rehearse
 from taskreg.wire.payload import pack, unpack
+from taskreg.wire.typed import ArgumentConverter
 
 SLOTS = 2**13
 
@@ -102,3 +108,64 @@ ORDINARY = {
 def test_keys_in_ordinary_patterns_pass(name):
     keys = [ORDINARY[name](number) for number in range(1365)]  # as full as a table gets
     assert unpack(pack([dict.fromkeys(keys), set(keys)])) == [dict.fromkeys(keys), set(keys)]
+
+
+T = TypeVar("T")
+ALIKE = [str(UUID(int=number * sys.hash_info.modulus)) for number in range(200)]
+COUNTING = [str(UUID(int=number)) for number in range(200)]
+
+
+@dataclass(frozen=True)
+class Box(Generic[T]):
+    ids: frozenset[T]
+
+
+@dataclass(frozen=True)
+class Key:
+    id: UUID
+
+
+class Renamed(msgspec.Struct, rename="upper"):
+    ids: set[UUID] | None
+
+
+class Fields(TypedDict):
+    ids: "dict[UUID, int]"
+
+
+class Model(pydantic.BaseModel):
+    ids: set[UUID] = pydantic.Field(default=set(), alias="IDS")
+    counts: dict[int, int] = {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        (set[UUID], list),
+        (Annotated[set[UUID], []], set),
+        (set[tuple[UUID, int]], lambda ids: [[each, 0] for each in ids]),
+        (set[Key], lambda ids: [{"id": each} for each in ids]),
+        (set[Box[UUID]], lambda ids: [{"ids": ids}]),
+        (Renamed, lambda ids: {"IDS": ids}),
+        (Fields, lambda ids: {"ids": dict.fromkeys(ids, 0)}),
+        (list[Model], lambda ids: [{"IDS": ids}]),
+        (Model, lambda ids: {"counts": {str(UUID(each).int): 0 for each in ids}}),
+    ],
+)
+def test_keys_that_collide_only_once_they_are_converted_are_refused(kind, shape):
+    assert Message(UUID(int=1), body=shape(COUNTING)).body_as(kind)
+    with pytest.raises(ProtocolError, match="same hash"):
+        Message(UUID(int=1), body=shape(ALIKE)).body_as(kind)
+
+
+def test_an_item_that_does_not_fit_hides_no_collision_from_a_handlers_arguments():
+    def handler(model: Model): ...
+
+    with pytest.raises(ValueError, match=r"argument 'model'.*same hash"):
+        ArgumentConverter(handler).convert([{"ids": ["no UUID", *ALIKE]}], {})
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_a_list_in_an_ordinary_pattern_becomes_a_set_despite_repeats(name):
+    keys = [ORDINARY[name](number) for number in range(1365)]
+    assert Message(UUID(int=1), body=keys + keys[:1] * 50).body_as(set) == set(keys)

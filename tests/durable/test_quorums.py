@@ -192,6 +192,28 @@ def test_declaring_again_keeps_the_votes_whatever_the_order_of_the_members(a, an
     assert ids(a.work()) == ["order"]
 
 
+def test_the_yes_of_a_member_that_was_dropped_wins_nothing_but_is_still_undone(site, a, answer):
+    job = a.declare("order", **ORDER)
+    answer("payment", "ch_1")
+    assert job.stored().wait.responses == {"payment": "ch_1"}
+    a.declare("order", replace=True, **ORDER | {"wait_for": majority(["invoice", "stock", "fraud"])})
+    answer("stock")
+    assert a.work() == []
+    site.advance(2 * DAY)
+    [undo] = a.work()
+    assert (undo.handler, undo.briefing.responses) == ("undo", {"payment": "ch_1", "stock": None})
+    assert undo.briefing.failure.text.startswith("1 of 2 after") and "payment" not in undo.briefing.failure.text
+
+
+def test_a_yes_is_still_undone_after_the_whole_wait_was_dropped(a, answer):
+    job = a.declare("order", **ORDER)
+    answer("payment", "ch_1")
+    assert job.stored().wait.responses == {"payment": "ch_1"}
+    a.declare("order", args=[42], on_failure="undo", replace=True)
+    _, undo = a.work(Action.FAIL)
+    assert (undo.handler, undo.briefing.responses) == ("undo", {"payment": "ch_1"})
+
+
 def test_a_frame_is_an_answer(a):
     key = uuid.uuid4()
     job = a.declare(key, **ORDER)

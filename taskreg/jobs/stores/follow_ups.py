@@ -29,14 +29,14 @@ def follow_failures(transaction: Transaction) -> None:
     if not transaction.failures:
         return
     failures, transaction.failures = transaction.failures, []
-    votes_by_job = read_votes(transaction, [row for row, _ in failures if row.options.quorum is not None])
+    votes_by_job = read_votes(transaction, [row for row, _ in failures if row.options.on_failure is not None])
     made: list[tuple[Row, Row]] = []
     for row, run in failures:
         if run is not row:
             run.id = f"{row.id}@{to_datetime(run.scheduled_for).isoformat().removesuffix('+00:00')}Z"
             made.append((row, run))
         if (handler := row.options.on_failure) is not None:
-            votes = votes_by_job.get(row.id) or StoredVotes(None)
+            votes = votes_by_job[row.id]
             made.append((row, _follow_up(transaction, run, "on_failure", handler, votes.responses, votes)))
     _insert(transaction, made)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from taskreg.errors import ErrorCode
 from taskreg.jobs.stores.encoding import storable, unpack_answers
@@ -50,7 +50,8 @@ class StoredVotes:
         """Returns `status`."""
         if status == NEW or status == EARLY:
             self._uncounted.append(answer)
-        elif status == COUNTED and answer.sender in self._members:
+        elif status == COUNTED and (answer.ok or answer.sender in self._members):
+            # The yes of a member that `replace` has dropped wins nothing, but `on_failure` may have to undo it.
             (self.responses if answer.ok else self.refused)[answer.sender] = answer.body
             self.last_answered_at = max(self.last_answered_at, answer.answered_at)
         elif status == LATE and answer.ok:
@@ -71,16 +72,19 @@ class StoredVotes:
         if self._quorum is None:
             # Its options cannot be read, which is reported when it is claimed.
             return VoteResult.WON
-        return Votes(self._quorum, list(self.responses), dict.fromkeys(self.refused)).verdict()
+        return Votes(self._quorum, self._yes_votes(), dict.fromkeys(self.refused)).verdict()
 
     def explain(self, elapsed: int, code: ErrorCode | None) -> str:
         if self._quorum is None:
             return ""
         refused: dict[object, object] = dict(unpack_answers(self.refused).items())
-        return storable(Votes(self._quorum, list(self.responses), refused).explain(elapsed * 1000, code))
+        return storable(Votes(self._quorum, self._yes_votes(), refused).explain(elapsed * 1000, code))
 
     def briefing(self) -> Briefing:
         return Briefing(unpack_answers(self.responses), unpack_answers(self.refused), self.silent(), None)
+
+    def _yes_votes(self) -> list[Any]:
+        return [sender for sender in self.responses if sender in self._members]
 
 
 def read_votes(transaction: Transaction, rows: list[Row]) -> dict[str, StoredVotes]:

@@ -37,7 +37,7 @@ async def census() -> None:
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with node, jobs:
         # Every worker declares it, and one runs each occurrence. With replace, a deploy can change the schedule.
-        await jobs.schedule_durable_async("census", "census", cron=os.environ.get("CENSUS", "@daily"), replace=True)
+        jobs.schedule_durable("census", "census", cron=os.environ.get("CENSUS", "@daily"), replace=True)
         yield
 
 

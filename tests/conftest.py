@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import signal
@@ -28,6 +29,11 @@ def pytest_configure():
     wanted = os.environ.get("TASKREG_EXPECT_BUILD")
     if wanted and wanted != build():
         raise pytest.UsageError(f"the {wanted} build was expected, but the {build()} one is installed")
+
+
+def pytest_collection_finish():
+    # Many tests run the collector, which would otherwise walk every library that any of them imports.
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

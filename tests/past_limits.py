@@ -102,7 +102,7 @@ async def handlers():
 async def replay_cache():
     async with Node("a") as node:
         node.handler("get")(lambda request: bytes(MIB))
-        for number in itertools.count(1):
+        for number in [*range(1, 1000), 1]:
             await node.request(all_of(["a"]), "get", tid=uuid.UUID(int=number), timeout=3600)
 
 

@@ -20,12 +20,12 @@ from programs import ROOT, output_of
         ("quorum_groups", 64, "ValueError", "1024 groups"),
         ("pending_tasks", 768, "CapacityExceeded", "max_pending"),
         ("unfinished_jobs", 384, "CapacityExceeded", "max_jobs"),
-        ("batch", 128, "CapacityExceeded", "100,000 jobs"),
+        ("batch", 128, "CapacityExceeded", "100,000 calls"),
         ("arguments", 192, "ValueError", "over 16,777,216"),
         ("request_size", 192, "MessageTooLarge", "limit is 16777216"),
         ("send_queue", 256, "TaskError", "the send queue is full"),
         ("handlers", 256, "TaskError", "too many handlers"),
-        ("replay_cache", 768, "TaskError", "the replay cache is full"),
+        ("replay_cache", 768, "TaskError", "no room to keep its answer"),
     ],
 )
 def test_it_is_refused_by_name(case, mebibytes, error, words, tmp_path):

@@ -175,6 +175,8 @@ class Client:
                 self._enqueue(member, request)
             else:
                 self._hand_over(member, request)
+        if is_on_loop:
+            request.drop_payload_if_rejected()
 
     def send(self, name: str, request: OutgoingRequest) -> None:
         if self.is_on_loop():

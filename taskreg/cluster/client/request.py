@@ -40,8 +40,9 @@ class OutgoingRequest:
         self.is_withdrawn = False
         # When it was last queued, in the order of `Outbox.stamp`.
         self.stamp = 0
-        self._payload: Final = payload
-        self._payloads: Final = payloads
+        self._is_accepted = False
+        self._payload = payload
+        self._payloads = payloads
 
     def payload_for(self, peer: str) -> bytes:
         return self._payload if self._payloads is None else self._payloads.get(peer, self._payload)
@@ -52,6 +53,16 @@ class OutgoingRequest:
 
     def queued(self, stamp: int) -> None:
         self.stamp = stamp
+
+    def accepted(self) -> None:
+        """A queue has taken it, and counts its bytes."""
+        self._is_accepted = True
+
+    def drop_payload_if_rejected(self) -> None:
+        """It will not be offered again. Its rejections come at the next flush, and no bound counts it until then."""
+        if not self._is_accepted:
+            self._payload = b""
+            self._payloads = None
 
     def withdraw(self) -> None:
         """Nobody wants it sent any more."""

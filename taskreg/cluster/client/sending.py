@@ -65,6 +65,7 @@ class SendQueue:
             if self._requests and self._counts.queued_bytes + cost > self._outbox.queue_limit:
                 self.reject(request, ConnectionError("the send queue is full"))
                 return
+        request.accepted()
         self._requests.append(request)
         self._counts.queued_bytes += cost
 

@@ -42,7 +42,8 @@ bench: $(VENV)/installed $(VENV)/extra-bench
 # Rewrites the figures and the chart in docs/performance.md.
 report:
 	rm -f results.jsonl
-	for build in compiled pure; do TASKREG_BENCH_RESULTS=$(CURDIR)/results.jsonl $(MAKE) bench BUILD=$$build || exit; done
+	TASKREG_BENCH_RESULTS=$(CURDIR)/results.jsonl $(MAKE) bench BUILD=compiled
+	TASKREG_BENCH_RESULTS=$(CURDIR)/results.jsonl $(MAKE) bench BUILD=pure BENCHMARKS=registry
 	cd benchmarks && $(BIN)/python report.py ../results.jsonl
 
 simulate: $(VENV)/installed $(VENV)/extra-test

@@ -111,6 +111,8 @@ class TimerHeap:
         self._added: i64 = 0
         self._ticks: list[int] = []
         self._buckets: dict[int, Bucket] = {}
+        # Since the last sweep. Those that have fired count too, since a dict never shrinks by deleting.
+        self._buckets_made: i64 = 0
         # The bucket that is firing is looked up once.
         self._front_tick = -1
         self._front = self._unsorted
@@ -127,7 +129,7 @@ class TimerHeap:
         if not entry._unlink():
             return False
         self.size -= 1
-        if len(self._ticks) > 8 * self.size + _SPARE_BUCKETS:
+        if self._buckets_made > 8 * self.size + _SPARE_BUCKETS:
             self._sweep()
         return True
 
@@ -180,6 +182,7 @@ class TimerHeap:
         if bucket is None:
             bucket = self._buckets[key] = Bucket(tick)
             _heappush(self._ticks, key)
+            self._buckets_made += 1
         return bucket
 
     def _sweep(self) -> None:
@@ -191,6 +194,7 @@ class TimerHeap:
             else:
                 occupied[tick] = bucket
         self._buckets = occupied
+        self._buckets_made = len(occupied)
         self._ticks = list(occupied)
         self._front_tick = -1
         heapify(self._ticks)

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import inspect
 import itertools
 import logging
 import random
@@ -151,7 +152,7 @@ def test_a_broker_that_dies_in_the_middle_of_a_write_leaves_no_stray_task():
 def test_the_private_attributes_of_nats_py_that_the_handshake_uses_are_still_there(broker):
     async def main():
         client = nats.NATS()
-        assert asyncio.iscoroutinefunction(getattr(client, "_read_loop", None)), changed("Client._read_loop")
+        assert inspect.iscoroutinefunction(getattr(client, "_read_loop", None)), changed("Client._read_loop")
         async with await nats.connect(broker.url) as client:
             streams = getattr(client, "_transport", None)
             assert isinstance(getattr(streams, "_io_reader", None), asyncio.StreamReader), changed("_io_reader")

@@ -2,7 +2,7 @@ import gc
 import tracemalloc
 import weakref
 from contextlib import contextmanager
-from fractions import Fraction
+from dataclasses import dataclass
 
 import pytest
 
@@ -132,8 +132,13 @@ def test_waits_do_not_pile_up_behind_an_offset_that_is_never_reached(tasks, cloc
     assert tasks.stats().pending == 2
 
 
+@dataclass(frozen=True)
+class Name:
+    number: int
+
+
 def test_quorums_and_ids_that_are_used_once_leave_nothing(tasks):
     tasks.node_down("a")
     with leaves_nothing():
         for number in range(10_000):
-            tasks.schedule_quorum(Fraction(1, number + 2), majority([Fraction(1, number + 3), "b"])).cancel()
+            tasks.schedule_quorum(Name(number), majority([Name(-number), "b"])).cancel()

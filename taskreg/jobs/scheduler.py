@@ -18,6 +18,7 @@ from taskreg.drivers import ThreadDriver
 from taskreg.jobs import snapshots
 from taskreg.jobs.admission import Admission
 from taskreg.jobs.durable.declaring import Declaring
+from taskreg.jobs.durable.deferred import DeferredDeclaration
 from taskreg.jobs.durable.handle import DurableJob
 from taskreg.jobs.durable.handlers import Handler
 from taskreg.jobs.errors import SchedulerClosed
@@ -224,10 +225,10 @@ class Scheduler(Declaring):
     def _add_handler(self, handler: Handler) -> None:
         self._runtime.add_handler(handler)
 
-    def _handle(self, job_id: str, is_pending: Callable[[], bool] | None = None) -> DurableJob:
+    def _handle(self, job_id: str, deferred: DeferredDeclaration | None = None) -> DurableJob:
         runtime = self._runtime
         assert runtime.poller is not None
-        return DurableJob(job_id, runtime.engine.reactor, runtime.poller, is_pending, self.cancel)
+        return DurableJob(job_id, runtime.engine.reactor, runtime.poller, deferred, self.cancel)
 
     def _cancel_in_memory(self, number: int) -> bool:
         engine = self._runtime.engine

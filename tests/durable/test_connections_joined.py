@@ -11,7 +11,7 @@ from jobs.helpers import PATIENCE, until
 from servers import PostgresServer
 
 from taskreg import all_of
-from taskreg.jobs import JobConflict, JobState, Scheduler, current_job
+from taskreg.jobs import JobConflict, JobNotFound, JobState, Scheduler, current_job
 from taskreg.testing import virtual
 
 each_library = pytest.mark.parametrize("library", LIBRARIES)
@@ -88,6 +88,69 @@ def test_jobs_are_committed_and_rolled_back_with_the_orders(site, jobs, app, is_
             assert stored(site, jobs) == ["first", "kept"]
             raise Abandon
         assert stored(site, jobs) == ["first", "kept"]
+
+
+def after_a_look(jobs):
+    """Returns once the poller has asked the store about all that is awaited."""
+    with abandoned(), jobs.batch():
+        absent = jobs.schedule_durable(None, "responses")
+        raise Abandon
+    assert isinstance(absent.as_future().exception(PATIENCE), JobNotFound)
+
+
+@each_library
+def test_a_wait_for_a_job_waits_for_its_commit_or_rollback(jobs, app):
+    with jobs:
+        with app.transaction():
+            with abandoned(), app.savepoint():
+                undone = order(app, "undone").as_future()
+                raise Abandon
+            job = order(app, "kept")
+            kept = job.as_future()
+            after_a_look(jobs)
+            assert not (kept.done() or job.done())
+            with pytest.raises(TimeoutError):
+                job.result(0)
+        assert kept.result(PATIENCE) == {}
+        assert isinstance(undone.exception(PATIENCE), JobNotFound)
+        with abandoned(), app.transaction():
+            dropped = order(app, "dropped")
+            raise Abandon
+        with pytest.raises(JobNotFound):
+            dropped.result(PATIENCE)
+
+
+@pytest.mark.parametrize("library", ["sqlalchemy-aiosqlite-session", "psycopg-async"])
+@pytest.mark.parametrize("is_virtual", [False, True], ids=["real", "virtual"])
+def test_a_task_may_await_a_job_before_its_commit(jobs, app, is_virtual):
+    async def wait(job):
+        return await job
+
+    with virtual(jobs) if is_virtual else jobs:
+        with app.transaction():
+            waiting = app.runner.get_loop().create_task(wait(order(app, "job")))
+            app.wait(asyncio.sleep(0))
+            app.wait(asyncio.to_thread(after_a_look, jobs))
+        assert app.wait(asyncio.wait_for(waiting, PATIENCE)) == {}
+
+
+@pytest.mark.parametrize("library", ["sqlite3", "psycopg"])
+@pytest.mark.parametrize("is_virtual", [False, True], ids=["real", "virtual"])
+def test_a_replacement_never_ends_as_the_job_that_it_replaces(jobs, app, is_virtual):
+    jobs.handler("echo")(lambda value: value)
+    with virtual(jobs) if is_virtual else jobs:
+        assert jobs.schedule_durable("job", "echo", args=["old"]).result(PATIENCE) == "old"
+        with abandoned(), app.transaction():
+            dropped = app.join("schedule_durable", "job", "echo", args=["dropped"], replace=True)
+            raise Abandon
+        with pytest.raises(JobNotFound, match="rolled back"):
+            dropped.result(PATIENCE)
+        with app.transaction():
+            job = app.join("schedule_durable", "job", "echo", args=["new"], replace=True)
+            future = job.as_future()
+            after_a_look(jobs)
+            assert not (future.done() or job.done())
+        assert job.result(PATIENCE) == future.result(PATIENCE) == "new"
 
 
 @pytest.mark.parametrize("library", ["django-sqlite"])

@@ -9,7 +9,7 @@ import pytest
 from jobs.helpers import PATIENCE, Gate, fail, until
 
 from taskreg import RetryPolicy
-from taskreg.jobs import JobCancelled, JobFailed, JobNotFound, JobState, StoreUnavailable, current_job
+from taskreg.jobs import JobCancelled, JobConflict, JobFailed, JobNotFound, JobState, StoreUnavailable, current_job
 
 FULL_SCALE = bool(os.environ.get("TASKREG_FULL_SCALE"))
 
@@ -92,6 +92,25 @@ def test_a_void_claim_does_not_stop_another_jobs_claim_with_the_same_epoch(sqlit
         release.set()
         assert kept.result(PATIENCE) is True
     assert (jobs.stats().fenced, sorted(started)) == (1, ["dropped", "kept"])
+
+
+def test_a_job_of_a_batch_never_ends_as_the_job_that_had_its_id_before(sqlite):
+    with sqlite.scheduler() as jobs:
+        jobs.handler("echo")(lambda value: value)
+        assert jobs.schedule_durable("job", "echo", args=["old"]).result(PATIENCE) == "old"
+        with pytest.raises(JobConflict), jobs.batch(), jobs.batch():
+            refused = jobs.schedule_durable("job", "echo", args=["refused"])
+        with pytest.raises(JobNotFound, match="failed"):
+            refused.result(PATIENCE)
+        with jobs.batch():
+            job = jobs.schedule_durable("job", "echo", args=["new"], replace=True)
+            future = job.as_future()
+            # This is told by the look that also finds the old job.
+            assert isinstance(refused.as_future().exception(PATIENCE), JobNotFound)
+            assert not (future.done() or job.done())
+            with pytest.raises(JobNotFound, match="until its batch"):
+                job.result(PATIENCE)
+        assert future.result(PATIENCE) == job.result(PATIENCE) == "new"
 
 
 def test_callbacks_and_futures_hear_of_an_ending_in_another_scheduler(site):

@@ -30,6 +30,7 @@ class _Uncommitted(NamedTuple):
     operation: Callable[[Connection], object]
     # When the call was made, which is the time that the operation sees whenever it runs.
     instant: int
+    number: int
 
 
 class MemoryDatabase:
@@ -42,8 +43,9 @@ class MemoryDatabase:
         self._clock = clock
         self._driver = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
         weakref.finalize(self, self._driver.close)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._uncommitted: list[_Uncommitted] = []
+        self._joins = 0
         self._wakers: list[Callable[[], None]] = []
 
     def read(self, operation: Callable[[Connection], T]) -> T:
@@ -69,6 +71,7 @@ class MemoryDatabase:
         self._apply_committed()
         earlier = [each for each in self._uncommitted if each.driver is borrowed.driver]
         with self._lock:
+            number = self._joins = self._joins + 1
             self._driver.execute("BEGIN")
             try:
                 for each in earlier:
@@ -76,8 +79,17 @@ class MemoryDatabase:
                 result = operation(SqliteTransaction(self, self._clock, is_joined=True))
             finally:
                 self._driver.rollback()
-        self._uncommitted.append(_Uncommitted(borrowed.driver, follow(borrowed), operation, self._clock()))
+        self._uncommitted.append(_Uncommitted(borrowed.driver, follow(borrowed), operation, self._clock(), number))
         return result
+
+    def follow(self, connection: Connection) -> Callable[[], bool]:
+        number = self._joins
+
+        def is_open() -> bool:
+            self._apply_committed()
+            return any(each.number == number for each in self._uncommitted)
+
+        return is_open
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         self._wakers.append(wake)
@@ -99,11 +111,10 @@ class MemoryDatabase:
             if is_committed is None:
                 continue
             with self._lock:
-                if each not in self._uncommitted:
-                    continue
-                self._uncommitted.remove(each)
-            if is_committed:
-                self._commit(each.operation, each.instant.__int__)
+                if each in self._uncommitted:
+                    self._uncommitted.remove(each)
+                    if is_committed:
+                        self._commit(each.operation, each.instant.__int__)
 
     def _commit(self, operation: Callable[[Connection], T], clock: Callable[[], int]) -> T:
         transaction = SqliteTransaction(self, clock)

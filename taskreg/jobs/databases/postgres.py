@@ -43,6 +43,8 @@ MAX_CALL_SECONDS = 120.0
 # For the first statements on a connection that has just been accepted.
 _SET_UP_SECONDS = 5.0
 _RELISTEN_SECONDS = 0.5
+_STILL_OPEN_SECONDS = 0.05
+_IS_OVER = "SELECT txid_visible_in_snapshot(?::bigint, txid_current_snapshot())::int"
 _MIGRATION_LOCK = int.from_bytes(b"taskreg")
 _THE_BACKEND = "FROM pg_stat_activity WHERE pid = ?::int AND backend_start <= ?::text::timestamptz"
 _IS_WORKING = f"SELECT 1 {_THE_BACKEND} AND state = 'active' AND wait_event_type IS DISTINCT FROM 'Client'"
@@ -68,6 +70,8 @@ class PostgresDatabase:
         # How many of a holder's calls in a row met silence, and the backends that were left behind.
         self._silences = 0
         self._abandoned: list[Backend] = []
+        # The application's transaction that was last found open, and when.
+        self._seen_open = 0, 0.0
 
     def read(self, operation: Callable[[Connection], T]) -> T:
         return self._call(operation, writes=False)
@@ -122,6 +126,10 @@ class PostgresDatabase:
             self, borrowed, lambda: _complete(operation, PostgresTransaction(run, location, is_joined=True))
         )
 
+    def follow(self, connection: Connection) -> Callable[[], bool]:
+        [(transaction,)] = connection.read("SELECT txid_current()")
+        return partial(self._is_open, transaction)
+
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         stopped = threading.Event()
         interrupt, interrupter = socket.socketpair()
@@ -156,6 +164,15 @@ class PostgresDatabase:
             session.close()
             raise
         return session
+
+    def _is_open(self, transaction: int) -> bool:
+        # One query serves all the jobs of a transaction.
+        if self._seen_open[0] == transaction and time.monotonic() < self._seen_open[1] + _STILL_OPEN_SECONDS:
+            return True
+        [(is_over,)] = self.read(lambda connection: connection.read(_IS_OVER, (transaction,)))
+        if not is_over:
+            self._seen_open = transaction, time.monotonic()
+        return not is_over
 
     def _is_working(self, give_up_at: float, backend: Backend) -> bool:
         if time.monotonic() < give_up_at:

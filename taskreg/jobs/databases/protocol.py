@@ -126,6 +126,12 @@ class Database(Protocol):
     async def join_async(self, theirs: object, operation: Callable[[Connection], T]) -> T:
         """`join` that never blocks the loop, and takes async connections too. The operation runs on a thread."""
 
+    def follow(self, connection: Connection) -> Callable[[], bool]:
+        """For a joined operation: a function that says whether the application's transaction is still open.
+
+        It is for any thread. It may stay true for a moment too long, but once it is false, a read sees the outcome.
+        """
+
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         """Call `wake`, which is quick, when a commit may have announced something. Returns what stops that."""
 

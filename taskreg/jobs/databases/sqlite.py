@@ -1,7 +1,7 @@
 """The embedded database: one SQLite file, for any number of processes on one host.
 
-It has three connections, so that a long listing holds up no write: one writes, one reads, and one watches for other
-processes' commits and makes checkpoints.
+It has several connections, so that a long listing holds up no write: one writes, one reads, one watches for other
+processes' commits and makes checkpoints, and one asks, without waiting, whether the write lock is taken.
 """
 
 from __future__ import annotations
@@ -79,6 +79,8 @@ class SqliteDatabase:
         self._clock = clock or (lambda: time.time_ns() // 1000)
         self._is_checked = False
         self._writer, self._reader, self._monitor = (SqliteConnection(self._path, lock_seconds) for _ in range(3))
+        self._probe = SqliteConnection(self._path, 0)
+        self._writes = 0
         self._group_commit = GroupCommit()
         self._watchers = Watchers()
 
@@ -113,6 +115,11 @@ class SqliteDatabase:
         return joining.under_savepoint(
             self, borrowed, lambda: operation(SqliteTransaction(borrowed, self._clock, True))
         )
+
+    def follow(self, connection: Connection) -> Callable[[], bool]:
+        """The transaction has the one write lock, so it is over once anybody else can take that."""
+        writes = self._writes
+        return lambda: self._writes == writes and self._is_locked()
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         stopped, monitor = threading.Event(), self._monitor
@@ -172,6 +179,19 @@ class SqliteDatabase:
                 connection.close()
                 raise
 
+    def _is_locked(self) -> bool:
+        with self._probe.lock:
+            try:
+                self._probe.query("BEGIN IMMEDIATE")
+                self._writes += 1
+            except _FAULTS as error:
+                if error_code(error) == sqlite3.SQLITE_BUSY:
+                    return True
+                raise self._failure(error) from None
+            finally:
+                self._probe.close()
+        return False
+
     def _check(self, connection: SqliteConnection) -> None:
         with _creating, suppress(FileExistsError):
             if self._may_create:
@@ -197,6 +217,7 @@ class SqliteDatabase:
         writer = self._writer
         transaction = SqliteTransaction(writer, self._clock)
         writer.begin_writing()
+        self._writes += 1
         try:
             results = [operation(transaction) for operation in operations]
         except BaseException:

@@ -21,9 +21,10 @@ from taskreg.common.checks import whole_number
 from taskreg.common.durations import Duration
 from taskreg.core.backoff import RetryPolicy
 from taskreg.errors import CapacityExceeded
+from taskreg.jobs.durable.deferred import DeferredDeclaration, JoinedCommit
 from taskreg.jobs.durable.handle import DurableJob
 from taskreg.jobs.durable.handlers import Handler, registered_name
-from taskreg.jobs.errors import describe
+from taskreg.jobs.errors import StoreUnavailable, describe
 from taskreg.jobs.options import DEFAULTS, keywords, one_or_many, parse_options, positional, shortfall
 from taskreg.jobs.reports import JobSnapshot
 from taskreg.jobs.states import JobState
@@ -68,15 +69,29 @@ class DurableOptions(TypedDict, total=False):
 
 
 class _Batch:
-    def __init__(self, outer: _Batch | None) -> None:
+    def __init__(self, outer: _Batch | None, current: ContextVar[_Batch | None]) -> None:
+        self._current = current
         self.outer = outer
         self.edits: list[Edit] = []
         # A task that was started inside the block keeps its context, and may outlive it.
         self.is_open = True
         self.is_over = False
+        self.has_failed = False
+        self.passed_to: _Batch | None = None
 
     def is_pending(self) -> bool:
-        return not self.is_over or (self.outer is not None and self.outer.is_pending())
+        return not self.is_over or (self.passed_to is not None and self.passed_to.is_pending())
+
+    def is_discarded(self) -> bool:
+        return self.has_failed or (self.passed_to is not None and self.passed_to.is_discarded())
+
+    def is_held_by_caller(self) -> bool:
+        if self.passed_to is not None:
+            return self.passed_to.is_held_by_caller()
+        batch = self._current.get()
+        while batch is not None and batch is not self:
+            batch = batch.outer
+        return batch is self and self.is_open
 
     def last_edit_of(self, job_id: str) -> Edit | None:
         found = (edit for edit in reversed(self.edits) if edit.id == job_id and not isinstance(edit, Answer))
@@ -104,8 +119,8 @@ class Declaring(ABC):
         """Put it in `_handlers`, and start claiming its jobs."""
 
     @abstractmethod
-    def _handle(self, job_id: str, is_pending: Callable[[], bool] | None = None) -> DurableJob:
-        """While `is_pending()`, the job may not have reached the store yet."""
+    def _handle(self, job_id: str, deferred: DeferredDeclaration | None = None) -> DurableJob:
+        """With `deferred`, the job may not have reached the store yet."""
 
     @abstractmethod
     def _cancel_in_memory(self, job_id: int) -> bool: ...
@@ -157,9 +172,14 @@ class Declaring(ABC):
         """
         job = self._define(id, handler, args, kwargs, options)
         batch = self._add_to_batch(job, connection)
-        if batch is None:
-            self._required_store().edit([job], connection)
-        return self._handle(job.id, None if batch is None else batch.is_pending)
+        if batch is not None:
+            return self._handle(job.id, DeferredDeclaration(job, batch))
+        if connection is None:
+            self._required_store().edit([job])
+            return self._handle(job.id)
+        commit = JoinedCommit()
+        self._required_store().edit([job], connection, commit.follow)
+        return self._handle(job.id, DeferredDeclaration(job, commit))
 
     async def schedule_durable_async(
         self,
@@ -174,9 +194,11 @@ class Declaring(ABC):
         """`schedule_durable` without blocking the event loop. `connection` may be an async one."""
         job = self._define(id, handler, args, kwargs, options)
         batch = self._add_to_batch(job, connection)
-        if batch is None:
-            await self._required_store().edit_async([job], connection)
-        return self._handle(job.id, None if batch is None else batch.is_pending)
+        if batch is not None:
+            return self._handle(job.id, DeferredDeclaration(job, batch))
+        commit = JoinedCommit()
+        await self._required_store().edit_async([job], connection, commit.follow)
+        return self._handle(job.id, None if connection is None else DeferredDeclaration(job, commit))
 
     def process_response(
         self, id: str | UUID, body: object = None, *, sender: str, ok: bool | None = None, connection: object = None
@@ -235,18 +257,26 @@ class Declaring(ABC):
     def batch(self) -> Iterator[None]:
         """The declarations, answers and cancellations in this `with` block are committed as it ends, or not at all."""
         store = self._required_store()
-        batch = _Batch(self._open_batch())
+        batch = _Batch(self._open_batch(), self._batch)
         token = self._batch.set(batch)
         try:
             try:
                 yield
+            except BaseException:
+                batch.has_failed = True
+                raise
             finally:
                 batch.is_open = False
                 self._batch.reset(token)
             if batch.outer is not None and batch.outer.is_open:
                 batch.outer.edits += batch.edits
+                batch.passed_to = batch.outer
             elif batch.edits:
                 store.edit(batch.edits)
+        except Exception as error:
+            # If the store did not answer, it may have committed all the same.
+            batch.has_failed = batch.has_failed or not isinstance(error, StoreUnavailable)
+            raise
         finally:
             batch.is_over = True
             batch.edits = []

@@ -15,6 +15,7 @@ from typing import Any, Final, final
 from taskreg.common.durations import Duration, wait_seconds
 from taskreg.core.completion import Completion
 from taskreg.core.reactor import Reactor
+from taskreg.jobs.durable.deferred import DeferredDeclaration, Unended
 from taskreg.jobs.durable.poller import Poller
 from taskreg.jobs.errors import DeadlineExceeded, JobBlocked, JobCancelled, JobError, JobFailed, JobNotFound
 from taskreg.jobs.record import JobHandle
@@ -30,12 +31,12 @@ class _NextEnding(JobHandle[Any]):
     _ending: Any = None
 
     def __init__(
-        self, job_id: str, reactor: Reactor, poller: Poller, is_pending: Callable[[], bool] | None, made_at: float
+        self, job_id: str, reactor: Reactor, poller: Poller, deferred: DeferredDeclaration | None, made_at: float
     ) -> None:
         Completion.__init__(self, reactor)
         self.id = job_id
         self._poller = poller
-        self._is_pending = is_pending
+        self._deferred = deferred
         self._made_at = made_at
 
     def cancel(self) -> bool:
@@ -46,10 +47,23 @@ class _NextEnding(JobHandle[Any]):
 
     def result(self, timeout: Duration | None = None) -> Any:
         if 0 <= wait_seconds(timeout, "timeout") < 1 or monotonic() > self._made_at + _NEW_SECONDS:
-            job = self._poller.store.get(self.id)
-            if job.state in ENDINGS:
+            job = self._look()
+            if job is None or job.state in ENDINGS:
                 self._end(job)
         return Completion.result(self, timeout)
+
+    def _look(self) -> StoredJob | None:
+        """None if it is absent, but its commit may be yet to come."""
+        try:
+            return self._poller.store.get(self.id)
+        except JobNotFound:
+            if self._deferred is None:
+                raise
+            return None
+
+    def _own(self, ending: Any) -> Any:
+        deferred = self._deferred
+        return ending if deferred is None else deferred.own_ending(self._poller.store, ending)
 
     def _label(self) -> str:
         return f"job {self.id!r}"
@@ -67,8 +81,9 @@ class _NextEnding(JobHandle[Any]):
     def _unwatched(self) -> None:
         self._poller.remove(self.id, self._end)
 
-    def _end(self, ending: object) -> None:
-        if ending is None and self._is_pending is not None and self._is_pending():
+    def _end(self, seen: object) -> None:
+        ending = self._own(seen)
+        if ending is Unended.NOT_YET:
             return
         self._poller.remove(self.id, self._end)
         with self._reactor.lock:
@@ -107,10 +122,10 @@ class DurableJob(_NextEnding):
         job_id: str,
         reactor: Reactor,
         poller: Poller,
-        is_pending: Callable[[], bool] | None,
+        deferred: DeferredDeclaration | None,
         cancel: Callable[[str], bool],
     ) -> None:
-        _NextEnding.__init__(self, job_id, reactor, poller, is_pending, monotonic())
+        _NextEnding.__init__(self, job_id, reactor, poller, deferred, monotonic())
         self._cancel = cancel
 
     @property
@@ -129,7 +144,7 @@ class DurableJob(_NextEnding):
 
     def done(self) -> bool:
         """Whether it has ended."""
-        return self._has_outcome() or self.state in ENDINGS
+        return self._has_outcome() or self._final_state() is not None
 
     def cancel(self) -> bool:
         """End it as `CANCELLED`, wherever it is running. False if it had ended already."""
@@ -137,7 +152,7 @@ class DurableJob(_NextEnding):
 
     def cancelled(self) -> bool:
         """Whether it has ended as `CANCELLED`."""
-        return _NextEnding.cancelled(self) if self._has_outcome() else self.state is JobState.CANCELLED
+        return _NextEnding.cancelled(self) if self._has_outcome() else self._final_state() is JobState.CANCELLED
 
     def result(self, timeout: Duration | None = None) -> Any:
         """Block until its receipt is committed, then give the handler's value or raise a `JobError`."""
@@ -156,6 +171,19 @@ class DurableJob(_NextEnding):
             return True
         return self._is_finished() and self._poller.thread is threading.current_thread()
 
+    def _final_state(self) -> JobState | None:
+        job = self._look()
+        if job is not None and job.state not in ENDINGS:
+            return None
+        ending = self._own(job)
+        if isinstance(ending, Exception):
+            raise ending
+        if ending is None:
+            raise JobNotFound(f"the store {self._poller.store.name} has no {self._label()}")
+        return ending.state if isinstance(ending, StoredJob) else None
+
     def _next_ending(self) -> _NextEnding:
-        # A wait inside the batch that declares the job could never end, so it gets `JobNotFound`.
-        return _NextEnding(self.id, self._reactor, self._poller, None, self._made_at)
+        deferred = self._deferred
+        if deferred is not None:
+            deferred = deferred.for_a_wait(self._poller.is_driven)
+        return _NextEnding(self.id, self._reactor, self._poller, deferred, self._made_at)

@@ -39,11 +39,13 @@ class Poller:
         self._soon: set[str] = set()
         self._soon_at = float("inf")
         self._owed: list[Callable[[], None]] = []
+        self.is_driven = False
         self._interval = _LOOK_SECONDS
         self._before_look: Callable[[], object] = int
 
     def drive(self, before_look: Callable[[], object], interval: float) -> None:
         """For a scheduler on virtual time, which has no thread that would run the awaited jobs."""
+        self.is_driven = True
         self._before_look = before_look
         self._interval = interval
 

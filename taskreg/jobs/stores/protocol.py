@@ -51,6 +51,8 @@ class Cancellation(NamedTuple):
 
 
 Edit = Definition | Answer | Cancellation
+# Is given a function, for any thread, that says whether the caller's transaction is still open.
+OnJoin = Callable[[Callable[[], bool]], None]
 
 
 class Cause(enum.StrEnum):
@@ -302,13 +304,14 @@ class Store(Protocol):
     def close(self) -> None:
         """Let go of connections. A later call opens them again."""
 
-    def edit(self, edits: Sequence[Edit], connection: object = None) -> bool:
+    def edit(self, edits: Sequence[Edit], connection: object = None, on_join: OnJoin | None = None) -> bool:
         """Make all of these, in order, or none; with a `connection`, in the caller's open transaction.
 
         False if the last is an answer that is not a member's first, or cancels a job that is unknown or has ended.
+        `on_join` is called if the commit is left to the caller.
         """
 
-    async def edit_async(self, edits: Sequence[Edit], connection: object = None) -> bool:
+    async def edit_async(self, edits: Sequence[Edit], connection: object = None, on_join: OnJoin | None = None) -> bool:
         """`edit`, without blocking the event loop."""
 
     def exchange(

@@ -26,6 +26,7 @@ from taskreg.jobs.stores.protocol import (
     Definition,
     Edit,
     Holder,
+    OnJoin,
     Order,
     Presence,
     Reply,
@@ -66,10 +67,10 @@ class SqlStore:
         self._is_up_to_date = False
         self.database.close()
 
-    def edit(self, edits: Sequence[Edit], connection: object = None) -> bool:
+    def edit(self, edits: Sequence[Edit], connection: object = None, on_join: OnJoin | None = None) -> bool:
         if connection is not None:
             self._prepare_to_join()
-            return self.database.join(connection, partial(self._edit_joined, edits))
+            return self.database.join(connection, partial(self._edit_joined, edits, on_join))
         shortcut = _in_one_statement(edits, may_leave_uncounted=bool(self._watchers))
         if shortcut is not None and self._write(shortcut):
             for ring in tuple(self._watchers):
@@ -77,12 +78,12 @@ class SqlStore:
             return True
         return self._write_and_pass_on(partial(self._edit, edits))
 
-    async def edit_async(self, edits: Sequence[Edit], connection: object = None) -> bool:
+    async def edit_async(self, edits: Sequence[Edit], connection: object = None, on_join: OnJoin | None = None) -> bool:
         if connection is None:
             return await asyncio.to_thread(self.edit, edits)
         if not self._is_up_to_date:
             await asyncio.to_thread(self._prepare_to_join)
-        return await self.database.join_async(connection, partial(self._edit_joined, edits))
+        return await self.database.join_async(connection, partial(self._edit_joined, edits, on_join))
 
     def exchange(
         self, holder: Holder, reports: Sequence[Report], capacity: Capacity, presence: Presence = ABSENT
@@ -176,7 +177,9 @@ class SqlStore:
         if not self._is_up_to_date and self.database.dialect != "sqlite":
             self.open()
 
-    def _edit_joined(self, edits: Sequence[Edit], connection: Connection) -> bool:
+    def _edit_joined(self, edits: Sequence[Edit], on_join: OnJoin | None, connection: Connection) -> bool:
+        if on_join is not None and connection.is_joined:
+            on_join(self.database.follow(connection))
         if not self._is_up_to_date and self._stored_version(connection) < schema.VERSION:
             schema.upgrade(connection, self.name)
         shortcut = _in_one_statement(edits, may_leave_uncounted=connection.dialect == "postgresql")

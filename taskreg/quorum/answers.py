@@ -21,6 +21,12 @@ def is_bare(message: object) -> bool:
     return kind is bytes or kind is str or kind is int or message is None
 
 
+def is_flatc(message: object) -> bool:
+    """Whether it is a `Message` of flatc's bindings, which are known by their shape so that they need no import."""
+    accessor = attribute(message, "TransactionId", None)
+    return accessor is not None and isinstance(accessor, _METHODS)
+
+
 def is_ok(message: Any) -> bool:
     """False for an exception, a mapping whose "ok" is false, and an object whose `ok` or `is_success` is false."""
     if type(message) is dict:

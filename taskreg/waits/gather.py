@@ -9,11 +9,12 @@ from taskreg.common.durations import nanoseconds
 from taskreg.core.backoff import RetryPolicy
 from taskreg.core.reactor import Reactor
 from taskreg.core.router import MUST_RUN
-from taskreg.quorum.answers import is_ok
+from taskreg.quorum.answers import is_bare, is_flatc, is_ok
 from taskreg.quorum.rules import Quorum
 from taskreg.waits.ballot import UNROUTED
 from taskreg.waits.quorum import QuorumTask, by_name
 from taskreg.waits.sending import Sending
+from taskreg.wire.message import Message
 
 
 @final
@@ -48,13 +49,24 @@ def _lets_finish(stragglers: object) -> bool:
     return word == "finish"
 
 
+def _is_yes(result: Any) -> bool:
+    """Whether `process_response` would count it. A request, such as one that was echoed, is no ack."""
+    if is_bare(result):
+        return True
+    if isinstance(result, Message):
+        return result.is_response and result.ok
+    if type(result) is dict or not is_flatc(result):
+        return is_ok(result)
+    return bool(result.Kind() == 0) and bool(result.Status() == 0)
+
+
 @final
 class Calling(Sending):
     """What a call gives is that node's answer. A call is made again when it has failed, and never while it runs."""
 
     def _returned(self, node: object, value: object) -> None:
         try:
-            ok = is_ok(value)
+            ok = _is_yes(value)
         except Exception as error:
             self._give_up_on(node, error)
             return

@@ -13,7 +13,7 @@ from taskreg.common.keys import key_of
 from taskreg.core.reactor import Reactor
 from taskreg.core.router import MUST_RUN, NAMELESS, REPEAT, TAKEN, Route, SharedRoute
 from taskreg.errors import ProtocolError
-from taskreg.quorum.answers import is_bare, is_ok
+from taskreg.quorum.answers import is_bare, is_flatc, is_ok
 from taskreg.wire.message import Message, decode
 
 
@@ -35,12 +35,11 @@ class ResponseCalls:
             is_yes = message.ok if ok is None else bool(ok)
         elif is_bare(message):
             is_yes = ok is None or bool(ok)
-        elif type(message) is dict or attribute(message, "TransactionId", None) is None:
+        elif type(message) is dict or not is_flatc(message):
             if sender is None and type(message) is not dict:
                 sender = attribute(message, "sender", None)
             is_yes = is_ok(message) if ok is None else bool(ok)
         else:
-            # flatc's bindings, known by their shape so that they need not be imported.
             if message.Kind() != 0:
                 return _unmatched(reactor)
             if sender is None:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from taskreg import ErrorCode, Message, TaskError, TaskRegistry, all_of, majority
+from taskreg import ErrorCode, Kind, Message, Status, TaskError, TaskRegistry, all_of, fbs, majority
 
 THREE = majority(["a", "b", "c"])
 
@@ -45,6 +45,22 @@ def test_a_failure_is_a_refusal_in_every_kind_of_wait(tasks, message):
         tasks.process_response("x", message, sender=node)
     assert quorum.error is reply.error is tasks.gather(THREE, lambda node: message).error is ErrorCode.REFUSED
     assert (counted.done(), counted.refused) == (False, {"a": message, "b": message})
+
+
+@pytest.mark.parametrize("decode", [Message.decode, fbs.Message.GetRootAs], ids=["ours", "flatc"])
+@pytest.mark.parametrize(
+    ("fields", "code"),
+    [({}, None), ({"status": Status.OVERLOADED}, ErrorCode.REFUSED), ({"kind": Kind.REQUEST}, ErrorCode.REFUSED)],
+)
+def test_a_message_that_a_call_returns_is_a_yes_only_if_it_is_an_ok_response(tasks, decode, fields, code):
+    task = tasks.gather(THREE, lambda node: decode(Message(bytes(16), sender=node, **fields).encode()))
+    assert (task.done(), task.error) == (True, code)
+
+
+@pytest.mark.parametrize(("ok", "code"), [(True, None), (False, ErrorCode.REFUSED)])
+def test_a_field_named_like_flatcs_accessor_is_only_a_field(tasks, ok, code):
+    task = tasks.expect("x")
+    assert tasks.process_response("x", SimpleNamespace(TransactionId="x", ok=ok)) and task.error is code
 
 
 @pytest.mark.parametrize("message", ACKS, ids=lambda value: type(value).__name__)

@@ -199,6 +199,8 @@ class Strand(Route):
         is_resting = False
         while not is_resting:
             try:
+                # The last step may hold a user's object, so it is let go before the lock is taken.
+                step: Step | None = None
                 if self._owes_completion and self._is_done:
                     self._owes_completion = False
                     self._complete()

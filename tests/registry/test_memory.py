@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from taskreg import RetryPolicy, TaskError, majority
+from taskreg.registry import reactor_of
 
 MANY = 100_000
 
@@ -116,6 +117,14 @@ def test_what_the_registry_drops_may_call_the_registry(tasks, clock, ending):
     tasks.close() if ending == "close" else clock.advance(1)
     # Two of the things were made only to lend their hook to an ID.
     assert len(dropped) == 11
+
+
+def test_a_callback_that_has_run_is_not_released_under_the_lock(tasks):
+    was_locked = []
+    task = tasks.expect("x")
+    task.add_done_callback(Thing(lambda: was_locked.append(reactor_of(tasks).lock.locked())))
+    tasks.process_response("x", None)
+    assert was_locked == [False]
 
 
 @pytest.mark.parametrize("order", [1, -1])

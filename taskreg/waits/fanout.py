@@ -196,7 +196,10 @@ class Fanout(Asker):
             try:
                 if self._plan_retry(retry, node, latest, error):
                     return
-            except Exception as predicate_error:
+            except (KeyboardInterrupt, SystemExit):
+                self._task.cancel()
+                raise
+            except BaseException as predicate_error:
                 self._reactor.record(predicate_error, self._task.id)
         self._give_up_on(node, error)
 

@@ -93,7 +93,10 @@ class RetryTask(Task[Any]):
         driver = self._reactor.driver
         try:
             least: float | None = run_in(self._own_origin().context, self._policy.least_wait, self._made, error)
-        except Exception as predicate_error:
+        except (KeyboardInterrupt, SystemExit):
+            self._try_end(FAILED)
+            raise
+        except BaseException as predicate_error:
             self._reactor.record(predicate_error, self.id)
             return None
         if least is None:

@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 from datetime import timedelta
 
 import pytest
@@ -180,6 +181,26 @@ def test_a_predicate_that_goes_wrong_is_reported_and_retries_nothing(tasks, cloc
             RetryPolicy(on=on)
     else:
         assert attempt_times(tasks, clock, RetryPolicy(on=on)) == [0] and isinstance(errors.pop(), reported)
+
+
+@pytest.mark.parametrize("raised", [asyncio.CancelledError, KeyboardInterrupt])
+@pytest.mark.parametrize("kind", ["retry", "gather"])
+def test_a_predicate_that_is_interrupted_leaves_no_task_pending(tasks, errors, kind, raised):
+    def on(error):
+        raise raised
+
+    work, policy = concurrent.futures.Future(), RetryPolicy(on=on)
+    if kind == "retry":
+        task = tasks.schedule_retry(lambda: work, policy)
+    else:
+        task = tasks.gather(all_of("a"), lambda node: work, retry=policy)
+    if raised is KeyboardInterrupt:
+        with pytest.raises(KeyboardInterrupt):
+            work.set_exception(OSError())
+    else:
+        work.set_exception(OSError())
+        assert isinstance(errors.pop(), raised)
+    assert task.error is not None and tasks.stats().pending == 0
 
 
 def test_a_send_is_not_repeated_before_its_failure_allows(tasks, clock):

@@ -295,17 +295,24 @@ class TaskRegistry:
     async def drain(self) -> None:
         """Wait until nothing is pending, and the coroutines that callbacks started on this loop have ended."""
         reactor = self._reactor
+        was_quiet = False
         while True:
             idle = Latch(reactor)
             if reactor.when_idle(idle.set):
+                was_quiet = False
                 try:
                     await idle
                 finally:
                     reactor.stop_waiting(idle.set)
-            coroutines = running_coroutines(reactor)
-            if not coroutines:
+            elif coroutines := running_coroutines(reactor):
+                was_quiet = False
+                await asyncio.wait(coroutines)
+            elif was_quiet or reactor.caller_loop() is None:
                 return
-            await asyncio.wait(coroutines)
+            else:
+                # A coroutine that a callback returned on another thread may still be on its way to this loop.
+                was_quiet = True
+                await asyncio.sleep(0)
 
     def close(self) -> None:
         """Refuse new work, end pending tasks with `SHUTDOWN`, and cancel timers."""

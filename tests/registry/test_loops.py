@@ -40,6 +40,37 @@ async def firing_thread(tasks):
     return threads[0]
 
 
+def test_drain_waits_for_a_coroutine_that_is_on_its_way_from_another_thread(tasks, run):
+    async def main():
+        heard = []
+
+        async def on_completion(error, received):
+            heard.append(received)
+
+        tasks.expect("x", on_completion=on_completion)
+        answering = threading.Thread(target=tasks.process_response, args=("x", "ack"))
+        answering.start()
+        answering.join()
+        await tasks.drain()
+        assert heard == [1]
+
+    run(main())
+
+
+def test_drain_waits_for_what_a_callbacks_coroutine_schedules_as_it_ends(tasks, run):
+    async def main():
+        fired = []
+
+        async def follow_up():
+            tasks.schedule_delayed(0.005, fired.append, "follow-up")
+
+        tasks.schedule_delayed(0, follow_up)
+        await tasks.drain()
+        assert fired == ["follow-up"]
+
+    run(main())
+
+
 def test_await_gives_the_responses_or_raises(tasks, run):
     async def main():
         task = tasks.schedule_once("x", 1)

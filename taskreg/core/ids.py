@@ -19,6 +19,7 @@ _SURELY_SMALL: Final = 1 << 61
 _LARGEST_SMALL: Final[Any] = 2**64 - 1
 _SMALL_UUID: Final = object()
 _LARGE_NUMBER: Final = object()
+_CANCEL_ONLY: Final = object()
 # mypyc looks a global up on each use, unless it is Final.
 _UUID: Final[Any] = UUID
 _from_bytes: Final[Any] = int.from_bytes
@@ -89,6 +90,11 @@ class IdKeys:
 
 def _is_large(number: int) -> bool:
     return number.bit_length() > 64
+
+
+def cancel_key(raw_id: bytes) -> object:
+    """A key that no response is routed by, under which `cancel(tid)` finds a task whose own key is not its ID."""
+    return (_CANCEL_ONLY, raw_id)
 
 
 def id_list(tids: Any) -> list[Any]:

@@ -246,7 +246,7 @@ class Reactor:
         """When `fire_due` next has work, in nanoseconds. Anything scheduled before that wakes the driver."""
         with self.lock:
             tick = self._wake_tick = self.timers.next_tick()
-        return None if tick == NEVER else tick * NS_PER_TICK
+        return None if tick >= NEVER else tick * NS_PER_TICK
 
     def fire_due(self, now: int, budget: int) -> bool:
         """Fire what is due at `now`, for about `budget` nanoseconds; True if it stopped for the budget.

@@ -21,7 +21,7 @@ from taskreg.core.observer import Span
 from taskreg.core.origin import Origin, run_in
 from taskreg.core.reactor import Reactor
 from taskreg.core.strand import Call, Step, Strand
-from taskreg.core.timers import NEVER, Entry, tick_after
+from taskreg.core.timers import NEVER, OVERDUE, Entry, tick_after
 from taskreg.errors import ErrorCode, TaskError, TaskTimeout
 from taskreg.quorum import explain
 
@@ -104,6 +104,10 @@ class Task(Completion[T]):
     def _detach(self) -> None:
         """It has just ended: leave the router and the heap."""
         self._reactor.disarm(self)
+
+    def _heap_entry(self) -> Entry:
+        """What stands for it on the heap."""
+        return self
 
     def _responses(self) -> list[Any]:
         return []
@@ -196,8 +200,10 @@ class Task(Completion[T]):
         return self._end(SHUTDOWN)
 
     def _expire(self) -> bool:
-        if self._is_claimed():
-            # Responses that came in time may still be in the queue.
+        if self._is_claimed() and not self._is_done:
+            # Responses that came in time may still be in the queue. Meanwhile the heap is where `close`, `snapshot`
+            # and `node_down` find it.
+            self._reactor.arm(self._heap_entry(), OVERDUE)
             return self._post(Call(self._time_out_late, ()))
         return self._time_out()
 

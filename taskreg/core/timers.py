@@ -15,6 +15,8 @@ from mypy_extensions import i64, mypyc_attr
 
 NS_PER_TICK: Final = 1_000_000
 NEVER: Final = 1 << 61
+# The tick of a task whose timeout has come, and is waiting its turn behind a callback.
+OVERDUE: Final = NEVER + 1
 # Filing this many takes under a millisecond, which is how long it can hold up one call.
 _MOST_UNSORTED: Final = 4096
 _SPARE_BUCKETS: Final = 256

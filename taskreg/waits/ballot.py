@@ -73,6 +73,10 @@ class Ballot(Route):
 
     # From opening to closing.
 
+    def add_key(self, key: object) -> None:
+        """Be found under `key` too. It is not open yet, so this needs no lock."""
+        self.keys = (self.keys[0], key)
+
     def open(self, task: VotingTask[Any], tick: int) -> None:
         reactor = self._reactor
         self.task = task
@@ -196,9 +200,11 @@ class Ballot(Route):
 
     def responses(self) -> list[Any]:
         answers = self._answers or []
-        if self._size == 2 * self.yes_count:
-            return answers[1 : self._size : 2]
-        return [answers[at + 1] for at in range(0, self._size, 2) if self._is_among(answers[at], self._agreed)]
+        # A task that has ended reads this with no lock, while a straggler's refusal may be arriving.
+        size = self._size
+        if size == 2 * self.yes_count:
+            return answers[1:size:2]
+        return [answers[at + 1] for at in range(0, size, 2) if self._is_among(answers[at], self._agreed)]
 
     def answers(self) -> dict[object, object]:
         """Node -> message, for all that have answered."""

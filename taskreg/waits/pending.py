@@ -9,9 +9,10 @@ from typing import Any
 
 from taskreg.common.checks import require_text, whole_number
 from taskreg.common.keys import key_of
+from taskreg.core.ids import cancel_key, id_of
 from taskreg.core.reactor import Reactor
 from taskreg.core.task import Task
-from taskreg.core.timers import NEVER, NS_PER_TICK, Entry
+from taskreg.core.timers import NEVER, NS_PER_TICK, OVERDUE, Entry
 from taskreg.quorum.rules import NODE
 from taskreg.waits.ballot import Ballot
 from taskreg.waits.snapshot import TaskSnapshot
@@ -30,8 +31,15 @@ def _tasks_of(entries: list[Any]) -> list[Task[Any]]:
 def cancel(reactor: Reactor, tid: object, reason: object) -> int:
     why = require_text(reason, "reason")
     key = reactor.ids.key(tid)
+    keys: list[object] = [key]
+    raw_id = id_of(key, True)
+    if isinstance(raw_id, bytes):
+        # A node's request waits under its ID's bytes, or if the user chose the ID, under a key that is the node's own.
+        keys.append(cancel_key(raw_id))
+        if not isinstance(key, bytes):
+            keys.append(raw_id)
     with reactor.lock:
-        tasks = _tasks_of(reactor.router.routes(key))
+        tasks = _tasks_of([route for each in keys for route in reactor.router.routes(each)])
         owed: list[Entry] = [task for task in tasks if task._cancel_for(why)]
     reactor.run_all(owed)
     return len(tasks)
@@ -59,7 +67,8 @@ def snapshot(reactor: Reactor, limit: object) -> list[TaskSnapshot]:
 
 def _snapshot_of(task: Task[Any], now: int, tick: int) -> TaskSnapshot:
     age = now - task._time
-    time_left = None if tick == NEVER else max(0, tick * NS_PER_TICK - now) / 1e9
+    deadline = now if tick == OVERDUE else tick * NS_PER_TICK
+    time_left = None if tick == NEVER else max(0, deadline - now) / 1e9
     return TaskSnapshot(
         task.id, task._tids(), age / 1e9, time_left, task.received, task.refused, task.silent, task._account(age)
     )

@@ -23,6 +23,7 @@ from taskreg.core.origin import run_in
 from taskreg.core.reactor import Reactor
 from taskreg.core.strand import Step
 from taskreg.core.task import Task
+from taskreg.core.timers import Entry
 from taskreg.quorum import explain
 from taskreg.quorum.rules import Quorum
 from taskreg.quorum.verdict import Votes
@@ -143,6 +144,9 @@ class QuorumTask(VotingTask[Outcome]):
         self._ballot.open(self, tick)
         must_run = self._asker is not None and self._post(self._asker)
         return (self._ballot.is_won() and self._end(SUCCESS)) or must_run
+
+    def _heap_entry(self) -> Entry:
+        return self._ballot
 
     # Votes. The lock is held unless a method takes it.
 

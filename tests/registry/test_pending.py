@@ -1,5 +1,6 @@
 """Plain request and reply, and finding pending tasks without their handles."""
 
+import asyncio
 import uuid
 from concurrent.futures import Future
 from unittest import mock
@@ -7,6 +8,8 @@ from unittest import mock
 import pytest
 
 from taskreg import ErrorCode, FrameReader, Message, RetryPolicy, TaskError, TaskRegistry, TaskTimeout, majority
+from taskreg.cluster import Node
+from taskreg.testing import SimNetwork
 from taskreg.wire import size_prefixed
 
 THREE = majority(["a", "b", "c"])
@@ -69,6 +72,55 @@ def test_cancel_ends_every_pending_task_that_tracks_the_id(tasks):
         with pytest.raises(TaskError, match=r"; cancelled \(client left\)$"):
             task.result()
     assert decided.error is ErrorCode.REFUSED and not other.done()
+
+
+@pytest.mark.parametrize("first_seen", [uuid.UUID(int=2**100), bytes(16)], ids=["UUID", "bytes"])
+@pytest.mark.parametrize("tid", [None, uuid.UUID(int=7), uuid.UUID(int=2**100 + 7)])
+def test_cancel_finds_a_nodes_requests_by_the_ids_that_a_snapshot_shows(first_seen, tid):
+    network = SimNetwork()
+
+    async def main():
+        async with Node("a", transport=network, peers={}) as node:
+            tasks = node.registry
+            tasks.expect(first_seen).cancel()
+            for action in ("prepare", "commit"):
+                node.handler(action)(lambda request: asyncio.sleep(1, "done"))
+            calls = [node.call("a", action, tid=tid) for action in ("prepare", "commit")]
+            shown = {each.tids[0] for each in tasks.snapshot()}
+            spared = node.call("a", "commit", tid=uuid.UUID(int=8))
+            assert not tasks.process_response(uuid.UUID(int=8), "not its reply", sender="a")
+            assert sum(tasks.cancel(each, "stuck") for each in shown) == 2
+            for call in calls:
+                with pytest.raises(TaskError, match=r"; cancelled \(stuck\)$"):
+                    await call
+            assert (await spared).body == "done" and tasks.cancel(uuid.UUID(int=8)) == 0
+
+    network.run(main())
+
+
+SLOW_CALLBACKS = {
+    "send": lambda tasks, slow: tasks.schedule_quorum("x", majority("a"), send=slow, timeout=1),
+    "attempt": lambda tasks, slow: tasks.schedule_retry(slow, RetryPolicy(), timeout=1),
+}
+
+
+@pytest.mark.parametrize("kind", SLOW_CALLBACKS)
+def test_a_task_whose_timeout_waits_for_its_callback_is_still_shown_and_closed(tasks, clock, kind):
+    seen = []
+
+    def slow(*node):
+        clock.advance(2)
+        seen.extend([[(each.age, each.time_left) for each in tasks.snapshot()], clock.next_deadline()])
+        tasks.close()
+
+    assert SLOW_CALLBACKS[kind](tasks, slow).error is ErrorCode.SHUTDOWN
+    assert seen == [[(2, 0)], None]
+
+
+@pytest.mark.parametrize(("node", "code"), [("a", ErrorCode.UNREACHABLE), ("other", ErrorCode.TIMED_OUT)])
+def test_the_first_node_down_may_come_while_a_timeout_waits_for_a_callback(tasks, clock, node, code):
+    task = SLOW_CALLBACKS["send"](tasks, lambda _: (clock.advance(2), tasks.node_down(node)))
+    assert (task.done(), task.error, tasks.stats().pending) == (True, code, 0)
 
 
 def test_a_snapshot_shows_the_oldest_pending_tasks_of_every_kind(tasks, clock):

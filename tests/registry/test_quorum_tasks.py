@@ -240,6 +240,14 @@ def test_stragglers_are_heard_until_the_timeout(tasks, clock):
     assert task.wait_settled() == {node: f"from {node}" for node in "abcd"}
 
 
+def test_the_timeout_settles_a_decided_quorum_though_its_callback_is_running(tasks, clock):
+    settled = []
+    task = tasks.schedule_quorum(TID, at_least(1, ["a", "b"]), timeout=1)
+    task.add_done_callback(lambda task: (clock.advance(1), settled.append(task.wait_settled(0))))
+    tasks.process_response(TID, "ack", sender="a")
+    assert settled == [{"a": "ack"}]
+
+
 def test_on_answer_outlives_a_dropped_handle(tasks):
     seen = []
     tasks.schedule_quorum(TID, FIVE, on_answer=lambda node, _: seen.append(node))

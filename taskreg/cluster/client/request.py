@@ -9,6 +9,7 @@ from uuid import UUID
 from mypy_extensions import mypyc_attr
 
 from taskreg.core.counts import SHUTDOWN, TIMED_OUT
+from taskreg.core.ids import cancel_key
 from taskreg.core.reactor import Reactor
 from taskreg.quorum.rules import Quorum
 from taskreg.waits.quorum import Asker, QuorumTask
@@ -94,6 +95,8 @@ class RequestTask(QuorumTask[object]):
         self._gives_one: Final = gives_one
         self._key: Final = request.key
         QuorumTask.__init__(self, reactor, request.key, quorum, on_completion, accept, on_answer)
+        if len(request.key) != len(request.raw_id):
+            self._ballot.add_key(cancel_key(request.raw_id))
 
     def send(self, value: object) -> object:
         """A coroutine's step."""

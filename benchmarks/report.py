@@ -9,7 +9,23 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
+HEADLINES_START, HEADLINES_END = "<!-- `make report` writes this table. -->\n", "\n![Each"
 MARK = "<!-- `make report` writes the rest. -->\n"
+# The rows that open the page: what each is called there, and its work and peer in the results.
+HEADLINES = [
+    ("`schedule_once`, 3 of 5, 100 pending", "callbacks, 100 in flight", "HandRolled"),
+    ("the same, 10,000 pending", "callbacks, 10,000 in flight", "HandRolled"),
+    ("the same, awaited, 100 pending", "awaited, 100 in flight", "HandRolledAwait"),
+    ("`schedule_quorum`, 5 nodes, 100 pending", "5 nodes, 100 pending", "HandRolledVotes"),
+    ("`gather`, 3 of 5 coroutines", "3 of 5, 100 in flight", "hand_rolled_gather"),
+    ("a write under `watermark`", "5 nodes, 128 waiting, an ack for each", "HandRolledWatermark"),
+    ("`expect`, awaited", "expect, 100 in flight", "HandRolledReply"),
+    ("quorums between processes, TCP", "3 of 5, def handler, TCP", "pyzmq fan-out"),
+    ("quorums between processes, NATS", "3 of 5, def handler, NATS", "nats-py requests"),
+    ("jobs in memory", "empty jobs", "ThreadPoolExecutor"),
+    ("draining durable jobs, 20 at once", "draining, 20 async jobs at once", "pgqueuer"),
+    ("durable quorums, one caller", "orders, PostgreSQL, one caller", "DBOS"),
+]
 MET, MISSED = "#2b7bba", "#e08a2e"
 
 
@@ -39,13 +55,14 @@ def verdict(row):
 
 def table(heading, rows):
     has_peers = any(peer for _, peer in rows)
-    header = ["Work", "taskreg", "Peer", "Compiled", "Pure"] if has_peers else ["Work", "Compiled", "Pure"]
+    columns = [build for build in ("compiled", "pure") if all(build in builds for builds in rows.values())]
+    header = ["Work", *["taskreg", "Peer"] * has_peers, *map(str.title, columns)]
     lines = [header, ["---"] * len(header)]
     for (work, peer), builds in rows.items():
         compiled = builds["compiled"]
         sides = [amount(compiled), f"{peer}, {amount(compiled, 'peer')}"] if peer else ["", ""] * has_peers
-        lines.append([work, *sides, verdict(compiled), verdict(builds["pure"])])
-    return f"\n### {heading}\n\n" + "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+        lines.append([work, *sides, *[verdict(builds[build]) for build in columns]])
+    return f"\n{heading}" + "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def draw(rows):
@@ -57,8 +74,9 @@ def draw(rows):
     goals = axes.scatter([row["goal"] for row in rows], places, marker="|", s=170, color="black", label="goal")
     for place, row in enumerate(rows):
         axes.text(max(row["ratio"], row["goal"]) * 1.05, place, f"{row['ratio']:.1f}x", va="center", size=9)
-    axes.set(xscale="log", xlim=(0.7, 130), ylim=(len(rows) - 0.4, -0.6), xlabel="times better than the peer, compiled")
-    axes.set_xticks([1, 2, 5, 10, 20, 50, 100], ["1", "2", "5", "10", "20", "50", "100"])
+    axes.set(xscale="log", xlim=(0.9, 15), ylim=(len(rows) - 0.4, -0.6), xlabel="times better than the peer, compiled")
+    axes.set_xticks([1, 2, 5, 10], ["1", "2", "5", "10"])
+    axes.minorticks_off()
     axes.set_yticks(places, [f"{row['work']} / {row['peer_name']}" for row in rows], size=9)
     axes.legend(handles=[Patch(color=MET, label="met"), Patch(color=MISSED, label="missed"), goals], loc="upper right")
     figure.savefig(PAGE.with_suffix(".png"), dpi=100)
@@ -66,10 +84,13 @@ def draw(rows):
 
 def main(path):
     sections = read(path)
-    introduction, _ = PAGE.read_text("utf-8").split(MARK)
-    PAGE.write_text(introduction + MARK + "".join(table(*section) for section in sections.items()), "utf-8")
-    compiled = [builds["compiled"] for rows in sections.values() for builds in rows.values()]
-    draw([row for row in compiled if row.get("goal")])
+    compiled = {key: builds["compiled"] for rows in sections.values() for key, builds in rows.items()}
+    headlines = {(title, peer): {"compiled": compiled[work, peer]} for title, work, peer in HEADLINES}
+    page, _ = PAGE.read_text("utf-8").split(MARK)
+    before, after = page[: page.index(HEADLINES_START) + len(HEADLINES_START)], page[page.index(HEADLINES_END) :]
+    tables = "".join(table(f"### {heading}\n\n", rows) for heading, rows in sections.items())
+    PAGE.write_text(before + table("", headlines) + after + MARK + tables, "utf-8")
+    draw([{**builds["compiled"], "work": title} for (title, _), builds in headlines.items()])
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import pytest
 from cluster.rigs import Rig, failure, until
 from servers import NatsServer, free_port
 
-from taskreg import ErrorCode, Kind, Message, RetryPolicy, Status, TaskTimeout, all_of
+from taskreg import ErrorCode, Kind, Message, RetryPolicy, Status, TaskRegistry, TaskTimeout, all_of
 from taskreg.cluster import Limits, MessageTooLarge, NatsTransport, Node
 from taskreg.cluster.transports.nats.connection import BrokerConnection
 
@@ -228,3 +228,22 @@ def test_without_the_extra_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "nats.aio.client", None)
     with pytest.raises(ImportError, match=r"taskreg\[nats\]"):
         Node("a", "nats://127.0.0.1")
+
+
+def test_a_callback_that_raises_does_not_keep_the_node_from_reconnecting():
+    async def wants_an_argument(error):
+        pass
+
+    with NatsServer() as server:
+        rig, errors = Rig("nats", server.url), []
+
+        @rig.run
+        async def scenario():
+            await rig.start("b")
+            transport = NatsTransport(server.url, disconnected_cb=wants_an_argument, reconnected_cb=wants_an_argument)
+            registry = TaskRegistry(on_error=errors.append)
+            async with registry, Node("a", transport=transport, registry=registry, cluster=rig.cluster) as a:
+                server.stop()
+                server.start()
+                assert (await a.call("b", "echo", 1, retry=PERSISTENT, timeout=15)).body == 1
+                assert [type(error) for error in errors] == [TypeError] * 2

@@ -189,7 +189,10 @@ class NatsAttachment(Attachment):
         """Call one of nats-py's callbacks, if it was given."""
         session = self.session
         if (callback := self._settings.callbacks.get(event)) is not None:
-            keep_alive(session.reactor, callback(), session.loop, session.context.copy(), 0)
+            try:
+                keep_alive(session.reactor, callback(), session.loop, session.context.copy(), 0)
+            except Exception as error:
+                session.reactor.record(error, 0)
 
     def _on_flow(self) -> None:
         for link in self.links.values():

@@ -32,8 +32,11 @@ class LoopThread:
 
     def stop(self) -> None:
         self._stop.set_result(None)
-        if self._thread is not threading.current_thread():
+        if not self.is_current():
             self._thread.join()
+
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
 
     def _run(self) -> None:
         try:

@@ -84,6 +84,8 @@ class Node:
         # For `with`: how many blocks are open, and the thread that runs the node meanwhile.
         self._blocks = 0
         self._thread: LoopThread | None = None
+        # Blocks opened on that thread itself. It cannot take the lock, whose holder may be waiting for it to end.
+        self._inner_blocks = 0
         self._thread_lock = threading.Lock()
         _nodes.add(self)
 
@@ -276,6 +278,9 @@ class Node:
 
     def __enter__(self) -> Self:
         """Run on a loop thread of its own, until the last open block is left."""
+        if self._is_on_own_thread():
+            self._inner_blocks += 1
+            return self
         with self._thread_lock:
             if self._thread is None:
                 self._start_thread(serves=not self._blocks)
@@ -283,6 +288,9 @@ class Node:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._inner_blocks and self._is_on_own_thread():
+            self._inner_blocks -= 1
+            return
         with self._thread_lock:
             self._blocks -= 1
             if not self._blocks and self._thread is not None:
@@ -290,6 +298,10 @@ class Node:
                     self._thread.stop()
                 finally:
                     self._thread = None
+
+    def _is_on_own_thread(self) -> bool:
+        thread = self._thread
+        return thread is not None and thread.is_current()
 
     def _start_thread(self, serves: bool) -> None:
         thread = self._thread = LoopThread(f"taskreg node {self.name}", partial(self._start, serves), self.close)

@@ -91,3 +91,21 @@ os.write(1, b"left ")
 def test_a_child_forked_inside_the_block_asks_on_a_thread_of_its_own(tmp_path):
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True, timeout=60, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "left left "), done.stderr
+
+
+def test_a_callback_may_enter_it_while_the_last_block_is_being_left():
+    node, seen = echoing("a"), []
+    node.handler("hang")(lambda request: asyncio.sleep(3600))
+
+    def on_completion(*outcome):
+        with node:
+            seen.append(node.running)
+
+    def script():
+        with node:
+            node.call("a", "hang", timeout=600, on_completion=on_completion)
+
+    thread = threading.Thread(target=script, daemon=True)
+    thread.start()
+    thread.join(15)
+    assert (seen, thread.is_alive(), node_threads()) == ([False], False, [])

@@ -57,6 +57,9 @@ class Attachment:
     def close(self) -> None:
         """Take no more requests, and begin to let go of everything."""
 
+    async def finish_writing(self) -> None:
+        """After `close`, wait until the last replies have left. The session bounds the wait."""
+
     async def wait_closed(self) -> None:
         """Finish closing, without waiting for anybody else."""
 
@@ -205,16 +208,25 @@ class NodeSession:
                 self.reactor.record(error, 0)
 
     async def close(self, grace: float) -> None:
+        grace_left = 0.0
         try:
             if grace > 0:
+                began = self.loop.time()
                 self.server.stop_accepting()
                 await self._finish_handlers(grace)
+                grace_left = grace - (self.loop.time() - began)
         finally:
             earlier = running_coroutines(self.reactor)
             self.halt()
             # The `async def on_completion`s that are hearing of the shutdown.
             self._unwinding |= running_coroutines(self.reactor) - earlier
-            await self.wait_closed()
+            try:
+                if grace_left > 0:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(min(grace_left, self.limits.silence)):
+                            await self.attachment.finish_writing()
+            finally:
+                await self.wait_closed()
 
     async def _finish_handlers(self, grace: float) -> None:
         with suppress(TimeoutError):

@@ -1,13 +1,16 @@
+import asyncio
+import contextlib
+import random
 import ssl
 import uuid
 
 import pytest
 import trustme
-from cluster.rigs import Rig, Wire, failure
+from cluster.rigs import Rig, Wire, failure, until
 from servers import NatsServer
 
 from taskreg import ErrorCode
-from taskreg.cluster import Node, mutual_tls
+from taskreg.cluster import Limits, Node, mutual_tls
 
 
 @pytest.fixture
@@ -106,3 +109,46 @@ def test_tls_is_not_given_up_for_a_broker_that_lacks_it(certify, broker):
     async def scenario():
         with pytest.raises(ConnectionError, match="secure"):
             await rig.start("a", ssl=certify("a"))
+
+
+def test_replies_that_callers_leave_unread_count_against_the_bound(tcp, certify, quick_ticks):
+    @tcp.run
+    async def scenario():
+        [b] = await tcp.start("b", ssl=certify("b"), limits=Limits(buffer_bytes=32 * 2**20, silence=600))
+        b.handler("large")(lambda request: bytes(15 * 2**20))
+        async with contextlib.AsyncExitStack() as stack:
+            for _ in range(5):
+                wire = await stack.enter_async_context(Wire.to(b, ssl=certify("a")[1], server_hostname="b"))
+                wire.ask(uuid.uuid4(), "large", sender="a")
+
+            def let_go():
+                assert b.stats().buffer_bytes <= 32 * 2**20
+                return b.stats().ok == 5 and b.stats().malformed
+
+            await until(let_go)
+        await until(lambda: not b.stats().buffer_bytes)
+
+
+def test_large_and_small_replies_arrive_whole_up_to_a_close_with_grace(tcp, certify):
+    sizes = [9_000_000, 1, 200_000, 2, 9_000_000]
+
+    @tcp.run
+    async def scenario():
+        [a] = await tcp.start("a", ssl=certify("a"))
+        [b] = await tcp.start("b", ssl=certify("b"))
+        gate = asyncio.Event()
+        b.handler("now")(lambda request: random.Random(1).randbytes(request.body))
+
+        @b.handler("later")
+        async def later(request):
+            await gate.wait()
+            return random.Random(1).randbytes(request.body)
+
+        tasks = [
+            a.call("b", action, size, tid=uuid.uuid4(), timeout=600) for action in ("now", "later") for size in sizes
+        ]
+        await until(lambda: b.stats().running == len(sizes))
+        asyncio.get_running_loop().call_soon(gate.set)
+        await b.close(grace=600)
+        for task, size in zip(tasks, sizes * 2, strict=True):
+            assert (await task).body == random.Random(1).randbytes(size)

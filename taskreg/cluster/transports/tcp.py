@@ -99,9 +99,12 @@ class TcpAttachment(Attachment):
         # Not `Server.wait_closed`, which from Python 3.12 waits for every caller to hang up.
         if self._listener is not None:
             self._listener.close()
-        for stream in list(self._streams):
+        for stream in self._streams - self._accepted.hang_up():
             if not stream.is_closing():
                 stream.close()
+
+    async def finish_writing(self) -> None:
+        await self._accepted.all_closed()
 
     async def wait_closed(self) -> None:
         await asyncio.sleep(0)

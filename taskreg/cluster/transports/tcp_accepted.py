@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import socket
+from contextlib import suppress
 from typing import cast
 
 from taskreg.cluster.server.replies import Replies
@@ -31,7 +32,8 @@ class AcceptedConnections:
         self.session = session
         self.has_tls = has_tls
         self._streams = streams
-        self._connections: set[Accepted] = set()
+        self._connections: dict[Accepted, asyncio.Transport] = {}
+        self._one_closed = asyncio.Event()
         # With the size of the frame that each has begun.
         self._wanting: dict[Accepted, int] = {}
 
@@ -39,13 +41,23 @@ class AcceptedConnections:
         return Accepted(self)
 
     def add(self, connection: Accepted, stream: asyncio.Transport) -> None:
-        self._connections.add(connection)
+        self._connections[connection] = stream
         self._streams.add(stream)
 
     def remove(self, connection: Accepted, stream: asyncio.Transport) -> None:
-        self._connections.discard(connection)
+        self._connections.pop(connection, None)
         self._streams.discard(stream)
         self._wanting.pop(connection, None)
+        self._one_closed.set()
+
+    def hang_up(self) -> set[asyncio.Transport]:
+        """Begin to end the connections that may have unwritten replies, and give their streams."""
+        return {stream for connection, stream in list(self._connections.items()) if connection.hang_up()}
+
+    async def all_closed(self) -> None:
+        while self._connections:
+            self._one_closed.clear()
+            await self._one_closed.wait()
 
     def want_room(self, connection: Accepted, size: int) -> None:
         self._wanting[connection] = size
@@ -79,8 +91,11 @@ class Accepted(FrameReceiver):
         # What it is charged for: the frame that is arriving, and the replies that are unwritten.
         self._reserved = 0
         self._unwritten = 0
+        # The replies that TLS has not been given yet. It would pass a large one on to a buffer that nobody counts.
+        self._held = bytearray()
         self._wants_room = False
         self._is_reading = True
+        self._is_hanging_up = False
         self._has_read = False
         # Ticks in which the frame that is arriving, or the unwritten replies, did not move.
         self._stalled_ticks = 0
@@ -89,9 +104,7 @@ class Accepted(FrameReceiver):
         stream = self._stream = cast("asyncio.Transport", transport)
         names = proved_names(stream.get_extra_info("peercert")) if self._connections.has_tls else None
         self._caller = self._server.new_caller(names, self._steer)
-        self._replies = Replies(
-            self._caller, self._write, stream.get_write_buffer_size, self._session.client.batch_limit
-        )
+        self._replies = Replies(self._caller, self._write, self._backlog, self._session.client.batch_limit)
         if self._session.is_closed:
             stream.abort()
             return
@@ -103,6 +116,7 @@ class Accepted(FrameReceiver):
     def connection_lost(self, error: Exception | None) -> None:
         self._connections.remove(self, self._stream)
         self._drop_partial_frame()
+        self._held.clear()
         self._wants_room = False
         self._free_room()
         self.resume_writing()
@@ -149,13 +163,42 @@ class Accepted(FrameReceiver):
     def _reject(self, error: ProtocolError) -> None:
         if not self._stream.is_closing():
             self._server.report_junk(str(self._stream.get_extra_info("peername")), error)
+            self._held.clear()
             self._stream.close()
 
+    def hang_up(self) -> bool:
+        """End it after its replies; False if there is no need to wait.
+
+        It is read meanwhile, since a socket that is closed with unread data drops what it has not sent.
+        """
+        if self._stream.is_closing() or not (self._connections.has_tls or self._backlog()):
+            return False
+        self._is_hanging_up = True
+        if not self._connections.has_tls:
+            with suppress(OSError):
+                self._stream.write_eof()
+        elif not self._caller.is_congested:
+            self._stream.close()
+        return True
+
     def _write(self, data: bytes) -> None:
-        if not self._stream.is_closing():
-            self._stream.write(data)
+        if not self._stream.is_closing() and not self._is_hanging_up:
+            if self._held or (len(data) > _ALLOWANCE and self._connections.has_tls):
+                self._held += data
+                self._write_held()
+            else:
+                self._stream.write(data)
             if self._caller.is_congested:
-                self._charge_unwritten(self._stream.get_write_buffer_size())
+                self._charge_unwritten(self._backlog())
+
+    def _write_held(self) -> None:
+        while self._held and not self._caller.is_congested and not self._stream.is_closing():
+            piece = self._held[:_ALLOWANCE]
+            del self._held[:_ALLOWANCE]
+            self._stream.write(piece)
+
+    def _backlog(self) -> int:
+        return len(self._held) + self._stream.get_write_buffer_size()
 
     def _charge_unwritten(self, size: int) -> None:
         self._server.buffers.change(size - self._unwritten)
@@ -165,14 +208,22 @@ class Accepted(FrameReceiver):
         self._caller.set_congested(True)
 
     def resume_writing(self) -> None:
-        self._charge_unwritten(0)
-        self._server.resume(self._caller)
+        self._caller.set_congested(False)
+        self._stalled_ticks = 0
+        self._write_held()
+        if self._caller.is_congested:
+            self._charge_unwritten(self._backlog())
+        else:
+            self._charge_unwritten(0)
+            self._server.resume(self._caller)
+            if self._is_hanging_up and self._connections.has_tls and not self._stream.is_closing():
+                self._stream.close()
 
     def tick(self, is_room_short: bool) -> None:
         """A stalled caller is let go after `Limits.silence`, and after two ticks if others need its room."""
         is_arriving = self._is_mid_frame() and self._is_reading
         if self._caller.is_congested:
-            unwritten = self._stream.get_write_buffer_size()
+            unwritten = self._backlog()
             # Its loop may only be busy, so its replies wait for it as long as they are in nobody's way.
             is_stalled = is_room_short and unwritten >= self._unwritten
             self._charge_unwritten(unwritten)

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cluster.rigs import Rig, failure, until
+from cluster.rigs import Rig, Wire, failure, until
 from servers import free_port
 
 from taskreg import ErrorCode, ProtocolError, RetryPolicy, TaskRegistry, ThreadDriver, all_of, majority
@@ -249,3 +249,68 @@ def test_a_forked_child_starts_the_node_itself_and_has_ids_of_its_own(tmp_path):
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True, timeout=60, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert len(set(done.stdout.split())) == 5
+
+
+@pytest.mark.parametrize("keyword", ["traceparent", "tracestate"])
+def test_a_trace_header_that_cannot_be_sent_is_refused_and_stops_no_other_request(sim, keyword):
+    """A web server hands on a header's stray bytes as surrogates."""
+
+    @sim.run
+    async def scenario():
+        a, _, _ = await sim.start("abc")
+        with pytest.raises(ValueError, match=keyword):
+            a.request(all_of(["b", "c"]), "echo", **{"traceparent": "00-1", keyword: "00-\udcff"})
+        assert a.registry.stats().pending == 0
+        assert len(await a.request(all_of(["b", "c"]), "echo")) == 2
+
+
+def test_a_request_that_a_thread_makes_just_before_the_close_ends_with_shutdown(tcp):
+    @tcp.run
+    async def scenario():
+        [a] = await tcp.start("a")
+        with ThreadPoolExecutor(1) as pool:
+            task = pool.submit(a.call, "a", "echo").result()
+        await a.close()
+        assert task.error is ErrorCode.SHUTDOWN
+
+
+def test_a_repeat_with_less_time_does_not_hide_the_peers_death_from_the_first_request(sim):
+    @sim.run
+    async def scenario():
+        a, b = await sim.start("ab")
+        b.handler("slow")(lambda request: asyncio.sleep(1000))
+        first = a.call("b", "slow", tid=bytes(range(16)), timeout=600)
+        await failure(a.call("b", "slow", tid=bytes(range(16)), timeout=1))
+        await asyncio.sleep(5)
+        await b.close()
+        assert (await failure(first)).code is ErrorCode.UNREACHABLE
+
+
+def test_closing_with_grace_writes_the_last_replies_whole(tcp):
+    @tcp.run
+    async def scenario():
+        a, b = await tcp.start("ab")
+        gate = asyncio.Event()
+
+        @b.handler("large")
+        async def large(request):
+            await gate.wait()
+            return bytes(15_000_000)
+
+        tasks = [a.call("b", "large", timeout=600) for _ in range(2)]
+        await until(lambda: b.stats().running == 2)
+        asyncio.get_running_loop().call_soon(gate.set)
+        await b.close(grace=600)
+        assert [len((await task).body) for task in tasks] == [15_000_000] * 2
+
+
+def test_a_caller_that_leaves_the_last_reply_unread_holds_up_a_close_only_for_a_while(tcp):
+    @tcp.run
+    async def scenario():
+        [b] = await tcp.start("b")
+        b.handler("large")(lambda request: bytes(15_000_000))
+        async with Wire.to(b) as wire:
+            wire.ask(bytes(range(16)), "large")
+            await until(lambda: b.stats().ok)
+            await asyncio.wait_for(b.close(grace=0.05), 15)
+            assert await wire.read() is None

@@ -107,9 +107,9 @@ class Client:
             key, raw_id, ids.action, data, payloads, outbox.reactor.now_ns() + delay, retry is not None
         )
 
-        parent, state = _current_trace() if traceparent is None else (_text(traceparent, "traceparent"), "")
+        parent, state = _current_trace() if traceparent is None else (_header(traceparent, "traceparent"), "")
         if tracestate is not None:
-            state = _text(tracestate, "tracestate")
+            state = _header(tracestate, "tracestate")
         request.carry_trace(parent, state)
         if payloads is not None or parent or len(data) + _LARGEST_ENVELOPE > outbox.frame_limit:
             self._check_size(request, rule)
@@ -228,7 +228,11 @@ class Client:
 
     def flush_for_closing(self) -> None:
         """Write what can go at once. Whatever is sent after this is aborted."""
-        self._empty_inbox()
+        for _ in range(len(self._inbox)):
+            name, request = self._inbox.popleft()
+            # No new link is made now, and the lack of one must not pass for the peer's removal.
+            if name in self.peers:
+                self._enqueue(name, request)
         self._is_closed = True
         for peer in list(self.peers.values()):
             peer.flush_releases()
@@ -279,6 +283,16 @@ def _packed_bodies(bodies: object, rule: Quorum, has_default: bool) -> dict[str,
         if not has_default and member not in bodies:
             raise ValueError(f"bodies has nothing for {member!r}, and there is no body for the rest")
     return {name: pack(body) for name, body in bodies.items()}
+
+
+def _header(value: object, name: str) -> str:
+    """It is encoded only when it is written, where an error would stop the peer's whole queue."""
+    text = _text(value, name)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{name} must be valid Unicode text, not {text[:300]!r}") from None
+    return text
 
 
 def _text(value: object, name: str) -> str:

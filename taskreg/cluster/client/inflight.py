@@ -49,9 +49,11 @@ class InFlight:
         return key in self._sent
 
     def add(self, key: bytes, sent: Sent) -> None:
-        if self._sent.setdefault(key, sent) is not sent:
+        earlier = self._sent.setdefault(key, sent)
+        if earlier is not sent:
             del self._sent[key]
-            self._sent[key] = sent
+            # Another request with this ID may have more time.
+            self._sent[key] = Sent(sent.stamp, sent.at, max(sent.deadline, earlier.deadline))
 
     def answered(self, key: bytes, now: int) -> int:
         """Count a reply, and give its round trip in nanoseconds, or -1 if that is not known."""

@@ -47,7 +47,15 @@ def is_under_way(result: object) -> bool:
         return False
     if kind is _Generator or attribute(result, "__await__", None) is not None:
         return isawaitable(result)
-    return isinstance(result, _ThreadFuture)
+    return _is_thread_future(result)
+
+
+def _is_thread_future(value: object) -> bool:
+    """A `concurrent.futures.Future`, or one of that shape, such as gRPC's."""
+    kind = type(value)
+    if attribute(kind, "add_done_callback", None) is None or attribute(kind, "result", None) is None:
+        return False
+    return attribute(kind, "__await__", None) is None or isinstance(value, _ThreadFuture)
 
 
 def _is_loop_future(value: object) -> bool:
@@ -63,7 +71,7 @@ def _stands_for_another(value: object) -> bool:
         return False
     if isinstance(value, Strand):
         return value._is_task()
-    return type(value) is _Coroutine or isinstance(value, _ThreadFuture) or _is_loop_future(value)
+    return type(value) is _Coroutine or _is_thread_future(value) or _is_loop_future(value)
 
 
 def refusal(result: object, reason: str) -> TypeError:
@@ -109,7 +117,7 @@ class Follower(Waiter):
         elif isinstance(result, Strand):
             self._work = result
             result._after_end(self)
-        elif isinstance(result, _ThreadFuture):
+        elif _is_thread_future(result):
             self._work = result
             result.add_done_callback(self._future_ended)
         elif not _is_loop_future(result):
@@ -146,8 +154,8 @@ class Follower(Waiter):
             task = _asyncio.Task(coroutine, loop=loop, name="taskreg", context=self._context)
         # A task that starts eagerly may have ended, or gone on to other work, by now.
         if self._work is None and not self.is_done:
-            self._work = task
             self._tasks_of_loop = self._reactor.coroutines_on(self.loop)
+            self._work = task
             self._tasks_of_loop.add(task)
             if self._is_cancelled:
                 task.cancel()
@@ -170,10 +178,11 @@ class Follower(Waiter):
         self.end(value, failure)
 
     def end(self, value: object, error: BaseException | None) -> None:
-        if self._tasks_of_loop is not None:
-            self._tasks_of_loop.discard(self._work)
-            self._tasks_of_loop = None
+        work = self._work
         self._work = None
+        if self._tasks_of_loop is not None:
+            self._tasks_of_loop.discard(work)
+            self._tasks_of_loop = None
         if error is None and _stands_for_another(value):
             try:
                 self._context = self._context.copy()
@@ -191,7 +200,7 @@ class Follower(Waiter):
         if isinstance(work, Strand):
             if work._unwatch(self, True):
                 self.end(None, CancelledError())
-        elif isinstance(work, _ThreadFuture) or (work is not None and self.loop is self._reactor.caller_loop()):
+        elif work is not None and (self.loop is self._reactor.caller_loop() or _is_thread_future(work)):
             work.cancel()
         elif work is not None:
             with suppress(RuntimeError):
@@ -252,7 +261,7 @@ def follow(
 
 def keep_alive(reactor: Reactor, result: object, loop: Any, context: Any, owner: int) -> Follower | None:
     """Run what a callback returned, if it needs running. Nobody waits for it, so its failure goes to `on_error`."""
-    if not is_under_way(result) or isinstance(result, (Strand, _ThreadFuture)):
+    if not is_under_way(result) or isinstance(result, Strand) or _is_thread_future(result):
         return None
     return follow(reactor, result, loop, context.copy(), partial(_record_failure, reactor, owner))
 

@@ -3,8 +3,11 @@
 
 from __future__ import annotations
 
-from typing import Any, final
+import contextlib
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any, Final, final
 
+from taskreg.common.checks import attribute
 from taskreg.common.durations import nanoseconds
 from taskreg.core.backoff import RetryPolicy
 from taskreg.core.reactor import Reactor
@@ -15,6 +18,9 @@ from taskreg.waits.ballot import UNROUTED
 from taskreg.waits.quorum import QuorumTask, by_name
 from taskreg.waits.sending import Sending
 from taskreg.wire.message import Message
+
+# Generators, and the context managers made of them, such as `http.stream(...)`: none has done anything yet.
+_UNSTARTED: Final[Any] = (GeneratorType, AsyncGeneratorType, contextlib._GeneratorContextManagerBase)
 
 
 @final
@@ -55,7 +61,12 @@ def _is_yes(result: Any) -> bool:
         return True
     if isinstance(result, Message):
         return result.is_response and result.ok
-    if type(result) is dict or not is_flatc(result):
+    if type(result) is dict:
+        return is_ok(result)
+    if isinstance(result, _UNSTARTED) or attribute(type(result), "successful", None) is not None:
+        # The second is the `AsyncResult` of multiprocessing or Celery.
+        raise TypeError(f"call returned a {type(result).__name__}, which has no answer yet and cannot be followed")
+    if not is_flatc(result):
         return is_ok(result)
     return bool(result.Kind() == 0) and bool(result.Status() == 0)
 

@@ -2,8 +2,10 @@ import asyncio
 import concurrent.futures
 import contextvars
 import gc
+import multiprocessing.pool
 import weakref
 
+import httpx
 import pytest
 
 from taskreg import ErrorCode, RetryBudget, RetryPolicy, TaskError, TaskRegistry, TaskTimeout, all_of, majority
@@ -236,3 +238,35 @@ def test_bad_input_registers_and_calls_nothing(tasks, calls, keywords, error, na
     with pytest.raises(error, match=named):
         tasks.gather(**{"quorum": THREE, "call": calls, **keywords})
     assert (tasks.stats().pending, calls.made) == (0, [])
+
+
+class ForeignFuture:
+    """Shaped as gRPC's is, which is no `concurrent.futures.Future`."""
+
+    def __init__(self):
+        self.inner = concurrent.futures.Future()
+
+    def add_done_callback(self, fn):
+        self.inner.add_done_callback(lambda _: fn(self))
+
+    def result(self):
+        return self.inner.result()
+
+    def cancel(self):
+        return self.inner.cancel()
+
+
+def test_another_librarys_future_is_followed_and_cancelled(tasks):
+    futures = {node: ForeignFuture() for node in "abc"}
+    task = tasks.gather(THREE, futures.get, stragglers="cancel")
+    assert task.received == 0
+    for node in "ab":
+        futures[node].inner.set_exception(OSError())
+    assert task.error is ErrorCode.UNREACHABLE and futures["c"].inner.cancelled()
+
+
+def test_work_that_cannot_be_followed_is_a_no(tasks):
+    with multiprocessing.pool.ThreadPool(1) as pool, httpx.Client() as http:
+        for unanswered in (pool.apply_async(int), (part for part in "ab"), http.stream("GET", "http://127.0.0.1")):
+            with pytest.raises(TaskError, match="cannot be followed"):
+                tasks.gather(all_of(["a"]), lambda node, result=unanswered: result).result()

@@ -55,8 +55,9 @@ def test_another_clusters_request_is_refused_unrun(tcp):
         assert b.stats().ok == 0
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 @pytest.mark.parametrize("claim", ["b", ""])
-def test_a_peer_that_ignores_the_recipient_is_still_counted_once(tcp, claim):
+def test_a_peer_that_ignores_the_recipient_is_still_counted_once(tcp, claim, host):
     """As a node of release 0.1 does, which gives its name, and a plain program, which may not."""
 
     @tcp.run
@@ -64,7 +65,7 @@ def test_a_peer_that_ignores_the_recipient_is_still_counted_once(tcp, claim):
         [a] = await tcp.start("a")
         async with fake_peer() as (url, accepted):
             a.add_peer("b", url)
-            a.add_peer("c", url)
+            a.add_peer("c", url.replace("127.0.0.1", host))
             task = a.request(all_of(["b", "c"]), "put")
             for _ in range(2):
                 wire = await accepted.get()

@@ -33,6 +33,8 @@ class Outbox:
         self.name: Final = name
         self.cluster: Final = cluster
         self.urls: Final = urls
+        # URL -> the address that it last led to.
+        self._addresses: dict[str, object] = {}
         self.reactor: Final = reactor
         self.flusher: Final = flusher
         self.ids: Final = ids
@@ -48,6 +50,16 @@ class Outbox:
     def limit_frames(self, limit: int) -> None:
         self.frame_limit = limit
         self.batch_limit = min(limit, _BATCH_BYTES)
+
+    def note_address(self, url: str, address: object) -> None:
+        in_use = set(self.urls.copy().values())
+        self._addresses = {other: known for other, known in self._addresses.items() if other in in_use}
+        self._addresses[url] = address
+
+    def is_shared(self, url: str) -> bool:
+        """Whether two peers are at this URL, however it is spelled."""
+        place = self._addresses.get(url, url)
+        return [self._addresses.get(other, other) for other in self.urls.copy().values()].count(place) > 1
 
     def next_stamp(self) -> int:
         self.stamp += 1

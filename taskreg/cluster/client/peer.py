@@ -193,7 +193,7 @@ class Peer(Batched):
             stranger = f"{plain(reply.sender)} of cluster {plain(reply.cluster)}"
         elif reply.sender and reply.sender != self.name:
             stranger = plain(reply.sender)
-        elif not reply.sender and self.url and list(outbox.urls.values()).count(self.url) > 1:
+        elif not reply.sender and self.url and outbox.is_shared(self.url):
             stranger = "a node with no name, at a URL that another peer has too"
         if stranger and stranger != self._stranger:
             where = f" at {self.url}" if self.url else ""

@@ -46,7 +46,6 @@ class Load:
         self._stall_began = now
         self._stall_ended = now - _STALL_NS
         self._busy = 0
-        self._has_backlog = False
         self._first_loss = 0
         self._losing_until = -1
         self._shedding_until = -1
@@ -74,17 +73,13 @@ class Load:
         """How long a frame that is read now may have waited for a stall to end."""
         return now - self._stall_began if now - self._stall_ended < _STALL_NS else 0
 
-    def note_backlog(self) -> None:
-        self._has_backlog = True
-
     def tick(self, now: int) -> bool:
         """Whether a new epoch begins."""
         self.awake(now)
         kept_up = not self._is_overdue(now) and self._busy < self._interval // 2
-        self._ticks_behind = 0 if kept_up and not self._has_backlog else (self._ticks_behind + 1) % _LONGEST_EPOCH
+        self._ticks_behind = 0 if kept_up else (self._ticks_behind + 1) % _LONGEST_EPOCH
         self._ticked_at = now
         self._busy = 0
-        self._has_backlog = False
         if self._ticks_behind:
             return False
         self.epoch += 1

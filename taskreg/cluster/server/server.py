@@ -133,10 +133,6 @@ class Server:
         self._await_turn(caller)
         self._plan_turn()
 
-    def note_backlog(self) -> None:
-        """Requests are waiting in a queue of the transport's own, so their delay is not the path's usual one."""
-        self._load.note_backlog()
-
     def report_junk(self, origin: str, error: BaseException) -> None:
         self.answers.report_junk(origin, error)
 

@@ -109,6 +109,7 @@ class TcpLink(Link):
     def _use(self, connection: Dialed) -> None:
         self._connection = connection
         peer = self._peer
+        self._session.client.outbox.note_address(peer.url, connection.stream.get_extra_info("peername"))
         connection.begin()
         # A frozen process still accepts connections, and TLS 1.3 rejects a caller only after the handshake.
         needs_proof = self._tls is not None or peer.is_in_doubt()

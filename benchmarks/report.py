@@ -74,7 +74,7 @@ def draw(rows):
     goals = axes.scatter([row["goal"] for row in rows], places, marker="|", s=170, color="black", label="goal")
     for place, row in enumerate(rows):
         axes.text(max(row["ratio"], row["goal"]) * 1.05, place, f"{row['ratio']:.1f}x", va="center", size=9)
-    axes.set(xscale="log", xlim=(0.9, 15), ylim=(len(rows) - 0.4, -0.6), xlabel="times better than the peer, compiled")
+    axes.set(xscale="log", xlim=(0.9, 20), ylim=(len(rows) - 0.4, -0.6), xlabel="times better than the peer, compiled")
     axes.set_xticks([1, 2, 5, 10], ["1", "2", "5", "10"])
     axes.minorticks_off()
     axes.set_yticks(places, [f"{row['work']} / {row['peer_name']}" for row in rows], size=9)
@@ -90,7 +90,7 @@ def main(path):
     before, after = page[: page.index(HEADLINES_START) + len(HEADLINES_START)], page[page.index(HEADLINES_END) :]
     tables = "".join(table(f"### {heading}\n\n", rows) for heading, rows in sections.items())
     PAGE.write_text(before + table("", headlines) + after + MARK + tables, "utf-8")
-    draw([{**builds["compiled"], "work": title} for (title, _), builds in headlines.items()])
+    draw([{**builds["compiled"], "work": title.replace("`", "")} for (title, _), builds in headlines.items()])
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ away. If such a connection is closed before the mark has been read, the transact
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import sqlite3
 from typing import Any, Protocol
@@ -100,6 +101,18 @@ class _PsycopgOutcome:
         borrowed.query(f"SET LOCAL {self._mark} = pending")
 
     def is_committed(self) -> bool | None:
+        # The thread that watches awaited jobs asks too, and must not cut into a statement of the application's.
+        lock = self._driver.lock
+        if inspect.iscoroutinefunction(lock.acquire):
+            return None if lock.locked() else self._read_mark()
+        if not lock.acquire(timeout=1):
+            return None
+        try:
+            return self._read_mark()
+        finally:
+            lock.release()
+
+    def _read_mark(self) -> bool | None:
         if self._driver.closed:
             return True
         if self._driver.info.transaction_status.name not in ("IDLE", "INTRANS"):

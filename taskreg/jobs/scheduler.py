@@ -7,12 +7,10 @@ import os
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
-from datetime import datetime, tzinfo
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from taskreg.common.checks import require_callable, whole_number
 from taskreg.common.durations import Duration, nanoseconds, positive_nanoseconds, wait_seconds
-from taskreg.core.backoff import RetryPolicy
 from taskreg.core.task import Task
 from taskreg.drivers import ThreadDriver
 from taskreg.jobs import snapshots
@@ -23,6 +21,7 @@ from taskreg.jobs.durable.handle import DurableJob
 from taskreg.jobs.durable.handlers import Handler
 from taskreg.jobs.errors import SchedulerClosed
 from taskreg.jobs.job import Job
+from taskreg.jobs.keywords import RunKeywords
 from taskreg.jobs.options import amounts, one_of
 from taskreg.jobs.reports import Execution, JobEvent, JobSnapshot, SchedulerStats
 from taskreg.jobs.runtime import Runtime, Settings
@@ -33,22 +32,11 @@ from taskreg.registry import TaskRegistry
 T = TypeVar("T")
 
 
-class SubmitOptions(TypedDict, total=False):
+class SubmitOptions(RunKeywords, total=False):
     """The keywords of `submit`."""
 
     name: str | None
-    priority: int
-    deadline: Duration | None
-    timeout: Duration | None
-    delay: Duration | None
-    at: datetime | None
-    every: Duration | None
-    cron: str | None
-    tz: str | tzinfo | None
     after: Iterable[Job[Any]] | Job[Any] | None
-    needs: Mapping[str, int] | None
-    retry: RetryPolicy | None
-    isolate: bool
 
 
 class Scheduler(Declaring):

@@ -13,8 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from datetime import datetime, tzinfo
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, TypeVar, Unpack, overload
 from uuid import UUID
 
 from taskreg.common.checks import whole_number
@@ -25,6 +24,7 @@ from taskreg.jobs.durable.deferred import DeferredDeclaration, JoinedCommit
 from taskreg.jobs.durable.handle import DurableJob
 from taskreg.jobs.durable.handlers import Handler, registered_name
 from taskreg.jobs.errors import StoreUnavailable, describe
+from taskreg.jobs.keywords import RunKeywords
 from taskreg.jobs.options import DEFAULTS, keywords, one_or_many, parse_options, positional, shortfall
 from taskreg.jobs.reports import JobSnapshot
 from taskreg.jobs.states import JobState
@@ -44,22 +44,11 @@ MAX_BATCH = 100_000
 _NOTEWORTHY = [state for state in JobState if state not in (JobState.SUCCEEDED, JobState.CANCELLED)]
 
 
-class DurableOptions(TypedDict, total=False):
+class DurableOptions(RunKeywords, total=False):
     """The keywords of `schedule_durable` that say when and how a job runs."""
 
-    priority: int
-    deadline: Duration | None
-    timeout: Duration | None
-    delay: Duration | None
-    at: datetime | None
-    every: Duration | None
-    cron: str | None
-    tz: str | tzinfo | None
     after: Iterable[str | UUID | DurableJob] | str | UUID | DurableJob | None
-    needs: Mapping[str, int] | None
     lock: str | None
-    retry: RetryPolicy | None
-    isolate: bool
     misfire: Literal["once", "skip", "all"]
     wait_for: Quorum | None
     wait_timeout: Duration | None

@@ -32,17 +32,18 @@ def wait_until_serving(process, connect, refusal):
         time.sleep(0.005)
 
 
-class NatsServer:
+class PortServer:
+    """A program that serves one loopback port. A subclass gives its `program`, URL `scheme` and `arguments()`."""
+
     def __init__(self, *options):
-        if shutil.which("nats-server") is None:
-            raise SkipTest("nats-server is not installed")
+        if shutil.which(self.program) is None:
+            raise SkipTest(f"{self.program} is not installed")
         self.options = options
         self.port = free_port()
-        self.url = f"nats://127.0.0.1:{self.port}"
+        self.url = f"{self.scheme}://127.0.0.1:{self.port}"
 
     def start(self):
-        command = ["nats-server", "-a", "127.0.0.1", "-p", str(self.port), *map(str, self.options)]
-        self.process = subprocess.Popen(command, **QUIET)
+        self.process = subprocess.Popen([self.program, *self.arguments(), *map(str, self.options)], **QUIET)
         wait_until_serving(self.process, lambda: socket.create_connection(("127.0.0.1", self.port)), OSError)
         return self
 
@@ -51,6 +52,22 @@ class NatsServer:
         self.process.wait()
 
     __enter__, __exit__ = start, stop
+
+
+class NatsServer(PortServer):
+    program, scheme = "nats-server", "nats"
+
+    def arguments(self):
+        return ["-a", "127.0.0.1", "-p", str(self.port)]
+
+
+class RedisServer(PortServer):
+    """It keeps nothing on disk."""
+
+    program, scheme = "redis-server", "redis"
+
+    def arguments(self):
+        return ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
 
 
 class PostgresServer:

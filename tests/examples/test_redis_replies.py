@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 from programs import ROOT
-from redis_server import RedisServer
+from servers import RedisServer
 
 
 class Site:
